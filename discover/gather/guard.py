@@ -1,0 +1,96 @@
+"""Makes sure that a child and its descendants die, even if this process is killed outright."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from typing import Any
+
+# Waits for our end of its pipe to close. The mark in the environment finds processes that left
+# the group, and a child that started just before we could pass on its number.
+_WATCHDOG = """
+read group; read _
+[ -n "$group" ] && kill -s KILL -- "-$group"
+for file in $(grep -ls "LLAMA_DISCOVER_CHILD=$1" /proc/[0-9]*/environ); do
+    pid=${file#/proc/}; kill -s KILL "${pid%/environ}"
+done
+[ -n "$2" ] && rm -rf -- "$2"
+"""
+
+
+class PosixGuard:
+    """A process group, and a shell that kills it if we die."""
+
+    def __init__(self, scratch: str | None) -> None:
+        mark = os.urandom(8).hex()
+        self.environment = {"LLAMA_DISCOVER_CHILD": mark}
+        self.spawn_options: dict[str, Any] = {"start_new_session": True}
+        self._group: int | None = None
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "llama-discover-watchdog", mark, scratch or ""],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
+            start_new_session=True,
+            bufsize=0,
+        )
+
+    def adopt(self, pid: int) -> None:
+        self._group = pid
+        assert self._watchdog.stdin
+        with suppress(BrokenPipeError):
+            self._watchdog.stdin.write(b"%d\n" % pid)
+
+    def kill_all(self) -> None:
+        if self._group:
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+                os.killpg(self._group, signal.SIGKILL)
+
+    def close(self, strays: bool) -> None:
+        """With `strays`, let the watchdog search for survivors first, which may block a while."""
+        if strays:
+            with suppress(subprocess.TimeoutExpired):
+                self._watchdog.communicate(timeout=2)
+        with self._watchdog:
+            self._watchdog.kill()
+
+
+class WindowsGuard:
+    """A job object, whose processes Windows kills when our handle to it closes."""
+
+    _EXTENDED_LIMITS, _LIMITS_SIZE, _FLAGS_OFFSET, _KILL_ON_CLOSE = 9, 144, 16, 0x2000
+    _SET_QUOTA_AND_TERMINATE = 0x0101
+    _NEW_GROUP_AND_NO_WINDOW = 0x08000200
+
+    def __init__(self, kernel32: Any) -> None:
+        self.environment: dict[str, str] = {}
+        self.spawn_options: dict[str, Any] = {"creationflags": self._NEW_GROUP_AND_NO_WINDOW}
+        self._kernel32 = kernel32
+        kernel32.CreateJobObjectW.restype = kernel32.OpenProcess.restype = ctypes.c_void_p
+        self._job = ctypes.c_void_p(kernel32.CreateJobObjectW(None, None))
+        limits = ctypes.create_string_buffer(self._LIMITS_SIZE)
+        ctypes.c_uint32.from_buffer(limits, self._FLAGS_OFFSET).value = self._KILL_ON_CLOSE
+        kernel32.SetInformationJobObject(self._job, self._EXTENDED_LIMITS, limits, len(limits))
+
+    def adopt(self, pid: int) -> None:
+        process = ctypes.c_void_p(self._kernel32.OpenProcess(self._SET_QUOTA_AND_TERMINATE, 0, pid))
+        self._kernel32.AssignProcessToJobObject(self._job, process)
+        self._kernel32.CloseHandle(process)
+
+    def kill_all(self) -> None:
+        self._kernel32.TerminateJobObject(self._job, 1)
+
+    def close(self, strays: bool) -> None:
+        self._kernel32.CloseHandle(self._job)
+
+
+Guard = PosixGuard | WindowsGuard
+
+
+def new_guard(platform: str, scratch: str | None) -> Guard:
+    """`scratch` is a folder to remove if we are killed."""
+    if platform == "win32":
+        return WindowsGuard(getattr(ctypes, "WinDLL")("kernel32"))  # noqa: B009
+    return PosixGuard(scratch)

@@ -1,0 +1,56 @@
+"""What a caller asked a scan to do."""
+
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from discover.interpret.variables import loader_variable
+from discover.records.errors import InputError
+
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class ScanOptions:
+    lib_dirs: tuple[str, ...]
+    llama_server: str | None
+    overrides: dict[str, str]
+    timeout: float
+    cache: bool
+    platform: str
+
+    @classmethod
+    def create(
+        cls,
+        lib_dirs: AnyPath | Iterable[AnyPath] = (),
+        llama_server: AnyPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        cache: bool = True,
+        platform: str = sys.platform,
+    ) -> "ScanOptions":
+        if timeout is None:
+            timeout = 90 if platform == "win32" else 30
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}")
+        for name, value in (env or {}).items():
+            if not isinstance(value, str) or "=" in name or "\0" in name + value:
+                raise InputError(f"env[{name!r}] is not a valid environment variable")
+        folders = [lib_dirs] if isinstance(lib_dirs, str | os.PathLike) else lib_dirs
+        server = None if llama_server is None else os.path.expanduser(llama_server)
+        return cls(tuple(map(absolute, folders)), server, dict(env or {}), timeout, cache, platform)
+
+    def environment(self) -> dict[str, str]:
+        """Ours with the overrides. Loader paths are made absolute, as children run elsewhere."""
+        merged = os.environ | self.overrides
+        name, separator = loader_variable(self.platform)
+        if name in merged and self.platform == sys.platform:
+            folders = filter(None, merged[name].split(separator))
+            merged[name] = separator.join(f if f[0] == "$" else absolute(f) for f in folders)
+        return merged
+
+
+def absolute(path: AnyPath) -> str:
+    return os.path.abspath(os.path.expanduser(path))

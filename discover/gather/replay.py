@@ -1,0 +1,64 @@
+"""Opens a saved recording, or any llama-server log."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from discover.gather.documents import parse_recording
+from discover.interpret.lines import Lines
+from discover.interpret.log import Log
+from discover.interpret.report import interpret, interpret_log
+from discover.records.errors import InputError
+from discover.records.report import Report
+from discover.records.text import MIB
+
+MAX_RECORDING = 16 * MIB
+MAX_LOG = 512 * MIB
+_CHUNK = 256 * 1024
+_RECORDING_KEY = re.compile(r'"(format_version|installation|runs)"\s*:')
+
+
+def replay(path: str | os.PathLike[str]) -> Report:
+    """The report for a recording or a log. Runs nothing and touches no driver."""
+    try:
+        with open(path, "rb") as file:
+            return replay_stream(file, os.fspath(path))
+    except OSError as error:
+        raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+
+
+def replay_stream(file: IO[bytes], name: str) -> Report:
+    try:
+        head = file.read(_CHUNK)
+        encoding = json.detect_encoding(head)
+        start = head.decode(encoding, errors="replace")
+        if _RECORDING_KEY.search(start) or re.match(r"\s*\{\s*\n", start):
+            data = b"".join(_chunks(head, file, MAX_RECORDING, "recording"))
+            text = data.decode(encoding, errors="replace")
+            # A recording pasted from a bug report comes with a code fence around it.
+            fenced = re.search(r"^```\w*\s*\n(\{.*\})\s*\n```", text, re.S | re.M)
+            return interpret(parse_recording(fenced[1] if fenced else text))
+        lines, log = Lines(encoding), Log()
+        for chunk in _chunks(head, file, MAX_LOG, "log"):
+            log.read(lines.feed(chunk))
+        if not log.read(lines.feed(b"")).recognised:
+            raise InputError(
+                "holds no llama.cpp output about devices; "
+                "save that of `llama-server --verbose --list-devices`, with its stderr"
+            )
+        return interpret_log(log)
+    except InputError as error:
+        raise InputError(f"{name} {error}") from None
+
+
+def _chunks(head: bytes, file: IO[bytes], limit: int, kind: str) -> Iterator[bytes]:
+    size = os.fstat(file.fileno()).st_size  # zero for a pipe, which has to be counted
+    chunk, received = head, 0
+    while chunk:
+        received += len(chunk)
+        if max(size, received) > limit:
+            raise InputError(f"is larger than {limit // MIB} MiB, the limit for a {kind}")
+        yield chunk
+        chunk = file.read(_CHUNK)

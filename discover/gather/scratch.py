@@ -1,0 +1,42 @@
+"""Keeps a scan's children away from the caller's folder and llama.cpp settings."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+_LLAMA_SETTINGS = ("LLAMA_", "AIP_", "MTMD_", "HF_")
+
+
+@contextmanager
+def scratch_folder(wanted: bool) -> Iterator[str | None]:
+    """None if it is not wanted, or the disk is full."""
+    folder = None
+    if wanted:
+        with suppress(OSError):
+            folder = tempfile.mkdtemp(prefix="llama-discover-")
+    try:
+        yield folder
+    finally:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _without_llama_settings(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not name.startswith(_LLAMA_SETTINGS)}
+
+
+def isolate(env: Mapping[str, str], scratch: str | None) -> tuple[str, dict[str, str]]:
+    """The working folder and environment of an isolated child."""
+    folder = scratch or os.path.dirname(__file__)  # holds no library, model or config either
+    config_home = env.get("XDG_CONFIG_HOME") or os.path.join(env.get("HOME", "/"), ".config")
+    return folder, {
+        **_without_llama_settings(env),
+        **dict.fromkeys(("XDG_CONFIG_HOME", "APPDATA", "LLAMA_CACHE"), folder),
+        # The Vulkan loader searches this list too, so it still finds the user's drivers.
+        "XDG_CONFIG_DIRS": f"{config_home}:{env.get('XDG_CONFIG_DIRS') or '/etc/xdg'}",
+        # In case the server gets as far as listening. In the environment, `ps` does not show it.
+        "LLAMA_API_KEY": os.urandom(16).hex(),
+        "GGML_NO_BACKTRACE": "1",  # or an abort would start a debugger
+    }

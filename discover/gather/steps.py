@@ -1,0 +1,145 @@
+"""Runs a scan's three steps side by side, for each variant that is worth it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import anyio
+
+from discover._tasks import in_thread, task_group
+from discover.gather.child import Command, capture
+from discover.gather.probing import probe_argv, read_findings
+from discover.interpret.choose import Chooser
+from discover.interpret.variables import METAL_TENSOR_OFF, loader_setting
+from discover.records.recording import ChildRun, Installation, Library, VariantRun
+from discover.records.text import path_parts
+
+# Flags after --list-devices are never read.
+LIST_FLAGS = ("--verbose", "--offline", "--list-devices")
+_START_FLAGS = ("--verbose", "--offline", "--no-webui", "--host", "127.0.0.1", "--port", "0")
+_LEAST_WAIT_FOR_DETAIL = 3.0
+_METAL_TENSOR_FAILURE = re.compile(
+    r"cooperative tensor|failed to initialize the Metal library", re.I
+)
+
+
+def variant_environment(
+    environment: Mapping[str, str], platform: str, lib_dirs: Sequence[str], backend_path: str | None
+) -> dict[str, str]:
+    env = {name: value for name, value in environment.items() if name != "GGML_BACKEND_PATH"}
+    env |= loader_setting(platform, lib_dirs, environment)
+    return env | ({"GGML_BACKEND_PATH": backend_path} if backend_path else {})
+
+
+@dataclass
+class _Attempt:
+    variant: Library | None
+    run: VariantRun | None = None
+    limits: list[anyio.CancelScope] = field(default_factory=list)
+
+    def cut_off(self, deadline: float) -> None:
+        for limit in self.limits:
+            limit.deadline = min(limit.deadline, deadline)
+
+
+@dataclass(frozen=True)
+class Steps:
+    installation: Installation
+    environment: Mapping[str, str]
+    platform: str
+    deadline: float
+    spawned: anyio.Event  # set once a run's children are on their way
+
+    async def run_all(self, chooser: Chooser) -> tuple[VariantRun, ...]:
+        queues = chooser.queues(self.installation.variants)
+        runs: list[VariantRun] = []
+
+        async def run_backend(queue: list[Library]) -> None:
+            runs.extend(await self._run_queue(queue, chooser))
+
+        if not queues:
+            return (await self._run(_Attempt(None)),)
+        async with task_group() as tasks:
+            for queue in queues:
+                tasks.start_soon(run_backend, queue)
+        return tuple(runs)
+
+    async def _run_queue(self, queue: list[Library], chooser: Chooser) -> list[VariantRun]:
+        """Try one backend's variants in turn. One that stalls runs on beside the next."""
+        attempts: list[_Attempt] = []
+        patience = (self.deadline - anyio.current_time()) / (len(queue) + 1)
+
+        def finished() -> list[VariantRun]:
+            return [each.run for each in attempts if each.run]
+
+        async def attempt(this: _Attempt, done: anyio.Event) -> None:
+            this.run = await self._run(this)
+            done.set()
+            for other in attempts:
+                if other.variant and not chooser.worth_running(other.variant, finished()):
+                    other.cut_off(anyio.current_time())
+
+        async with task_group() as tasks:
+            for variant in queue:
+                if chooser.worth_running(variant, finished()):
+                    attempts.append(_Attempt(variant))
+                    tasks.start_soon(attempt, attempts[-1], done := anyio.Event())
+                    with anyio.move_on_after(patience):
+                        await done.wait()
+        runs = finished()
+        # A stand-in that we cut short, because the first choice answered after all, did not fail.
+        while len(runs) > 1 and _timed_out(runs[-1]) and not _timed_out(runs[0]):
+            if anyio.current_time() >= self.deadline:
+                break
+            runs.pop()
+        return runs
+
+    async def _run(self, attempt: _Attempt) -> VariantRun:
+        run = await self._run_steps(attempt, {})
+        said = "\n".join(line for step in (run.start, run.listing) if step for line in step.stderr)
+        if _METAL_TENSOR_FAILURE.search(said) and METAL_TENSOR_OFF not in self.environment:
+            return await self._run_steps(attempt, {METAL_TENSOR_OFF: "1"})
+        return run
+
+    async def _run_steps(self, attempt: _Attempt, added: dict[str, str]) -> VariantRun:
+        variant, server = attempt.variant, self.installation.server
+        backend_path = variant.path if variant and variant.needs_backend_path else None
+        lib_dirs = self.installation.lib_dirs(variant)
+        env = variant_environment(self.environment, self.platform, lib_dirs, backend_path) | added
+        attempt.limits = [anyio.CancelScope(deadline=self.deadline) for _ in range(3)]
+        limits = iter(attempt.limits)
+        label = f" ({path_parts(variant.folder)[-1]})" if variant else ""
+        run = VariantRun(variant, added_environment=added)
+
+        async def step(name: str, argv: Sequence[str], until: str | None = None) -> ChildRun:
+            return await capture(name + label, Command(argv, env), next(limits), until)
+
+        async def list_devices() -> None:
+            nonlocal run
+            began = anyio.current_time()
+            listing = await step("--list-devices", [server, *LIST_FLAGS])
+            run = replace(run, listing=listing)
+            # The other steps do less than this one, so if they take much longer they are stuck.
+            now = anyio.current_time()
+            attempt.cut_off(now + max(_LEAST_WAIT_FOR_DETAIL, 2 * (now - began)))
+
+        async def start_server() -> None:
+            nonlocal run
+            start = await step("server start", [server, *_START_FLAGS], until="system_info:")
+            run = replace(run, start=start)
+
+        async def probe() -> None:
+            nonlocal run
+            argv = await in_thread(probe_argv, self.installation, variant, env, self.platform)
+            self.spawned.set()
+            output, findings = await in_thread(read_findings, await step("native probe", argv))
+            run = replace(run, probe=output, findings=findings)
+
+        async with task_group() as tasks:
+            for each in (list_devices, start_server, probe):  # the slowest first
+                tasks.start_soon(each)
+        return run
+
+
+def _timed_out(run: VariantRun) -> bool:
+    return run.listing is not None and run.listing.ending == "timeout"

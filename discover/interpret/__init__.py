@@ -1,0 +1,1 @@
+"""Turns evidence into answers. Pure: no file, clock, environment or platform is read here."""

@@ -1,0 +1,81 @@
+"""The environment variables that bear on which devices a process sees."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from discover.records.recording import Card
+
+CUDA_MASK = "CUDA_VISIBLE_DEVICES"
+VULKAN_MASK = "GGML_VK_VISIBLE_DEVICES"
+ROCR_MASK = "ROCR_VISIBLE_DEVICES"
+# HIP applies the first of these that is set, to the cards that ROCR_MASK leaves.
+HIP_MASKS = ("HIP_VISIBLE_DEVICES", CUDA_MASK, "GPU_DEVICE_ORDINAL")
+METAL_TENSOR_OFF = "GGML_METAL_TENSOR_DISABLE"
+
+_RECORDED = re.compile(
+    r"(CUDA|HIP|ROCR|MUSA|GGML_VK)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|CUDA_DEVICE_ORDER"
+    r"|GGML_(CUDA|METAL)_DEVICES|GGML_CUDA_ENABLE_UNIFIED_MEMORY|GGML_METAL_TENSOR_DISABLE"
+    r"|GGML_DISABLE_VULKAN|HSA_OVERRIDE_GFX_VERSION(_\d+)?|ONEAPI_DEVICE_SELECTOR"
+)
+
+
+def loader_variable(platform: str | None) -> tuple[str, str]:
+    """The variable that the dynamic loader searches, and its separator."""
+    if platform == "win32":
+        return "PATH", ";"
+    return "DYLD_LIBRARY_PATH" if platform == "darwin" else "LD_LIBRARY_PATH", ":"
+
+
+def loader_setting(
+    platform: str | None, lib_dirs: Sequence[str], inherited: Mapping[str, str]
+) -> dict[str, str]:
+    name, separator = loader_variable(platform)
+    # An empty entry would mean the working folder.
+    folders = filter(None, [*lib_dirs, *inherited.get(name, "").split(separator)])
+    return {name: separator.join(dict.fromkeys(folders))}
+
+
+def worth_recording(platform: str, environment: Mapping[str, str]) -> dict[str, str]:
+    loader = loader_variable(platform)[0]
+    return {
+        name: value
+        for name, value in sorted(environment.items())
+        if name == loader or _RECORDED.fullmatch(name)
+    }
+
+
+def hip_mask(environment: Mapping[str, str]) -> str | None:
+    return next((name for name in HIP_MASKS if name in environment), None)
+
+
+def cuda_visible(cards: Sequence[Card], environment: Mapping[str, str]) -> list[Card] | None:
+    """The NVML cards that the mask leaves, or None if only the CUDA driver can tell."""
+    mask = environment.get(CUDA_MASK)
+    same_order = (
+        environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({c.name for c in cards}) <= 1
+    )
+    if mask and not same_order and any(entry.strip().isdecimal() for entry in mask.split(",")):
+        return None
+    return _apply(mask, cards)
+
+
+def rocm_visible(cards: Sequence[Card], environment: Mapping[str, str]) -> list[Card]:
+    lower = _apply(environment.get(ROCR_MASK), cards)
+    return _apply(environment.get(hip_mask(environment) or ""), lower)
+
+
+def _apply(mask: str | None, cards: Sequence[Card]) -> list[Card]:
+    """Entries are positions or unique UUID prefixes; a bad one ends the list."""
+    if mask is None:
+        return list(cards)
+    kept = []
+    for entry in map(str.strip, mask.split(",")):
+        matches = [
+            card
+            for position, card in enumerate(cards)
+            if entry == str(position) or (entry and (card.uuid or "").startswith(entry))
+        ]
+        if len(matches) != 1:
+            break
+        kept += matches
+    return kept

@@ -1,0 +1,1 @@
+"""The data that the other layers exchange. Imports nothing from them."""

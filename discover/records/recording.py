@@ -1,0 +1,170 @@
+"""The raw evidence of one scan. This is the file format: see docs/architecture.md to change it.
+
+These are dataclasses because a scan builds them before pydantic is imported.
+Pydantic validates them whenever they come from a file or a child.
+"""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from discover.records.values import Size, Version
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Card:
+    """One card, or MIG slice, as one driver interface describes it."""
+
+    name: str | None = None
+    uuid: str | None = None
+    pci_id: str | None = None
+    total_bytes: Size | None = None
+    integrated: bool | None = None
+    compute_capability: Version | None = None
+    gfx_target: str | None = None
+
+
+@dataclass(frozen=True)
+class Driver:
+    """The answer of NVML, the CUDA driver or HIP. Cards are in that interface's own order."""
+
+    cards: tuple[Card, ...] = ()
+    version: str | None = None
+    cuda_version: Version | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class PciCard:
+    pci_id: str
+    vendor: int
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the machine has, whether or not llama-server can use it."""
+
+    nvml: Driver | None = None  # None: not installed
+    amd_cards: tuple[Card, ...] = ()  # in the order that ROCm numbers them
+    pci_cards: tuple[PciCard, ...] | None = None  # None: the bus cannot tell
+    device_files: dict[str, bool] = field(default_factory=dict)  # whether each can be opened
+    in_container: bool = False
+    jetpack: int | None = None
+
+
+@dataclass(frozen=True)
+class Memory:
+    total_bytes: Size
+    free_bytes: Size
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Memory at one moment."""
+
+    measured_at: datetime | None = None
+    host: Memory | None = None
+    nvml: dict[str, Memory] = field(default_factory=dict)  # by UUID
+    amd_vram: dict[str, Memory] = field(default_factory=dict)  # by PCI address
+    amd_gtt: dict[str, Memory] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CudaCode:
+    """One kind of GPU code in a CUDA library."""
+
+    kind: Literal["sass", "ptx"]
+    architecture: Version
+    suffix: Literal["", "a", "f"] = ""
+    ptx_isa: Version | None = None
+    zstd: bool = False
+
+
+@dataclass(frozen=True)
+class Library:
+    """A GPU backend library."""
+
+    backend: str
+    path: str
+    folder: str
+    needs_backend_path: bool = False  # a plug-in that the server would not load by itself
+    requested: bool = False  # the user named this very folder
+    cuda_runtime_version: str | None = None  # "12.9", or "12" if only the major is known
+    cuda_code: tuple[CudaCode, ...] = ()
+    rocblas_targets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Installation:
+    server: str
+    folder: str
+    builtin: tuple[Library, ...] = ()  # the server loads these in every run
+    variants: tuple[Library, ...] = ()  # a run adds at most one of these
+    extra_dirs: tuple[str, ...] = ()
+
+    def lib_dirs(self, variant: Library | None) -> list[str]:
+        folders = [library.folder for library in ([variant] if variant else self.builtin)]
+        return list(dict.fromkeys([self.folder, *folders, *self.extra_dirs]))
+
+
+Ending = Literal["exited", "stopped", "timeout", "flooded", "not_started"]
+
+
+@dataclass(frozen=True)
+class ChildRun:
+    ending: Ending  # "stopped": we had what we came for
+    status: int | None = None  # when it exited; a negative one is a signal
+    stdout: tuple[str, ...] = ()
+    stderr: tuple[str, ...] = ()
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ending == "stopped" or self.status == 0
+
+
+@dataclass(frozen=True)
+class GgmlDevice:
+    name: str
+    description: str
+    kind: Literal["gpu", "igpu", "other"]
+    pci_id: str | None = None
+    memory: Memory | None = None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the native probe learned, even if it then crashed."""
+
+    cuda: Driver | None = None
+    hip: Driver | None = None
+    features: dict[str, dict[str, str]] = field(default_factory=dict)  # for each loaded backend
+    devices: tuple[GgmlDevice, ...] = ()
+    load_errors: dict[str, str] = field(default_factory=dict)  # by library path
+    complete: bool = False
+
+
+@dataclass(frozen=True)
+class VariantRun:
+    """The three steps of a scan, run with one variant."""
+
+    variant: Library | None = None
+    start: ChildRun | None = None
+    listing: ChildRun | None = None
+    probe: ChildRun | None = None
+    findings: Findings = field(default_factory=Findings)
+    added_environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    format_version: int = FORMAT_VERSION
+    origin: str = "a live scan"
+    platform: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    installation: Installation | None = None
+    machine: Machine = field(default_factory=Machine)
+    readings: Readings = field(default_factory=Readings)  # taken after the children had gone
+    runs: tuple[VariantRun, ...]

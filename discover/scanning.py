@@ -1,0 +1,150 @@
+"""One scan, from finding the server to the report.
+
+Nothing slow is imported at the top: those imports happen while we wait for NVML or the children.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import anyio
+
+from discover._log import log
+from discover._tasks import in_thread, task_group
+from discover.gather.cache import CacheEntry
+from discover.gather.locate import locate
+from discover.gather.options import AnyPath, ScanOptions
+from discover.interpret.variables import worth_recording
+from discover.records.recording import Installation, Machine, Recording
+from discover.telemetry.sensors import NVML_SILENT, Sensors
+
+if TYPE_CHECKING:
+    from discover.records.report import Report
+
+# These can clear up with no change that the cache would notice.
+_PASSING = {"server_failed", "probe_failed", "device_busy", "nvml_failed"}
+
+
+async def scan(
+    *,
+    lib_dirs: AnyPath | Iterable[AnyPath] = (),
+    llama_server: AnyPath | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    cache: bool = True,
+) -> Report:
+    """Find the GPUs that llama-server can use. Raises DiscoveryError if it cannot tell.
+
+    `env` overrides the environment of every child. `timeout` is in seconds, for the whole scan.
+    """
+    options = ScanOptions.create(lib_dirs, llama_server, env, timeout, cache)
+    async with aclosing(Sensors()) as sensors:
+        return await Scan(options, sensors).report()
+
+
+class Scan:
+    def __init__(
+        self, options: ScanOptions, sensors: Sensors, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
+        """`meanwhile` is blocking work of the caller's, to be done while the children run."""
+        self._options, self._sensors, self._meanwhile = options, sensors, meanwhile
+        self._environment = options.environment()
+        self._deadline = anyio.current_time() + options.timeout
+
+    async def report(self, fresh: bool = False) -> Report:
+        """With `fresh`, the cache is written but not read."""
+        found = await in_thread(locate, self._options, self._environment)
+        entry = report = None
+        if self._options.cache:
+            root = self._sensors.root
+            entry = await in_thread(CacheEntry, found, self._options, self._environment, root)
+        if entry and entry.exists and not fresh:
+            report = await self._from_cache(entry)
+        if report is None:
+            recording = await self._gather(found)
+            report = _interpret(recording)
+            if entry and _worth_caching(recording, report):
+                await in_thread(entry.store, recording)
+        return report.model_copy(update={"env_overrides": self._options.overrides})
+
+    async def record(self) -> Recording:
+        return await self._gather(await in_thread(locate, self._options, self._environment))
+
+    async def _from_cache(self, entry: CacheEntry) -> Report | None:
+        machine = await self._machine_while(_import_interpreter)
+        if not (recording := await in_thread(entry.load, machine)):
+            return None
+        from discover.interpret.memory import from_cache
+
+        log("DEBUG", "reusing a cached scan")
+        return from_cache(_interpret(recording), await self._sensors.readings())
+
+    async def _gather(self, found: Installation) -> Recording:
+        installation = found
+
+        def read_files() -> None:
+            nonlocal installation
+            from discover.gather.libraries import read_libraries
+
+            import_module("discover.gather.steps")
+            installation = read_libraries(found, self._environment)
+
+        machine = await self._machine_while(read_files)
+        from discover.gather.steps import Steps
+        from discover.interpret.choose import Chooser
+
+        platform = self._options.platform
+        recorded = worth_recording(platform, self._environment)
+        steps = Steps(installation, self._environment, platform, self._deadline, anyio.Event())
+        async with task_group() as tasks:
+            tasks.start_soon(self._use_the_wait, steps.spawned)
+            runs = await steps.run_all(Chooser(machine, recorded))
+        readings = await self._sensors.readings()
+        if machine.nvml is NVML_SILENT:  # it may have answered since
+            machine = replace(machine, nvml=self._sensors.nvml)
+        return Recording(
+            platform=platform,
+            environment=recorded,
+            installation=installation,
+            machine=machine,
+            readings=readings,
+            runs=runs,
+        )
+
+    async def _machine_while(self, work: Callable[[], None]) -> Machine:
+        async with task_group() as tasks:
+            tasks.start_soon(in_thread, work)
+            return await self._sensors.machine()
+
+    async def _use_the_wait(self, spawned: anyio.Event) -> None:
+        await spawned.wait()
+        await in_thread(_import_interpreter)
+        await in_thread(self._meanwhile)
+
+
+def _import_interpreter() -> None:
+    for module in ("discover.interpret.report", "discover.gather.documents", "psutil"):
+        import_module(module)
+
+
+def _interpret(recording: Recording) -> Report:
+    from discover.interpret.report import interpret
+
+    return interpret(recording)
+
+
+def _worth_caching(recording: Recording, report: Report) -> bool:
+    from discover.interpret.failures import driver_misbehaved
+
+    steps = [step for run in recording.runs for step in (run.start, run.listing, run.probe)]
+    return (
+        bool(report.devices)
+        and all(device.has_live_memory for device in report.devices)
+        and all(step and step.succeeded for step in steps)
+        and not any(map(driver_misbehaved, recording.runs))
+        and not any(problem.code in _PASSING for problem in report.problems)
+    )
