@@ -1,0 +1,78 @@
+"""The latest report, kept for any number of concurrent callers."""
+
+from dataclasses import dataclass, field
+
+import anyio
+from anyio.abc import TaskGroup
+
+from discover.gather.options import ScanOptions
+from discover.gather.relist import listed_free_bytes
+from discover.interpret.memory import refreshed
+from discover.records.errors import DiscoveryError
+from discover.records.report import Report
+from discover.scanning import Scan
+from discover.telemetry.sensors import Sensors
+
+
+@dataclass
+class _SharedScan:
+    done: anyio.Event = field(default_factory=anyio.Event)
+    outcome: Report | Exception = field(
+        default_factory=lambda: DiscoveryError("the Supervisor was closed during the scan")
+    )
+
+
+class Inventory:
+    def __init__(self, options: ScanOptions, sensors: Sensors, tasks: TaskGroup) -> None:
+        self._options, self._sensors, self._tasks = options, sensors, tasks
+        self.latest: Report | None = None
+        self._scan: _SharedScan | None = None
+        self._refreshing = anyio.Lock(fast_acquire=True)
+        self._refreshes_begun = self._last_refresh = 0
+
+    async def report(self) -> Report:
+        if self.latest and self.latest.devices:
+            await anyio.lowlevel.checkpoint()
+            return self.latest
+        return await self._share_scan(fresh=False)
+
+    async def rescan(self) -> Report:
+        while (report := await self._share_scan(fresh=True)).cached:
+            pass  # we joined a scan that was free to use the cache
+        return report
+
+    async def refresh(self) -> Report:
+        """Readings are taken one at a time, so an older one never replaces a newer."""
+        if not self.latest or not self.latest.devices:
+            return await self._share_scan(fresh=False)
+        asked_after = self._refreshes_begun
+        async with self._refreshing:
+            before = await self.report()
+            if self._last_refresh > asked_after:  # one that began after we asked serves us too
+                return before
+            self._refreshes_begun = number = self._refreshes_begun + 1
+            listed = await listed_free_bytes(before, self._options)
+            after = refreshed(before, await self._sensors.readings(), listed)
+            if self.latest is before:  # else a rescan has overtaken us
+                self.latest, self._last_refresh = after, number
+            return after
+
+    async def _share_scan(self, fresh: bool) -> Report:
+        """The scan runs in a task of its own, so cancelling a caller does not disturb it."""
+        if self._scan is None:
+            self._scan = _SharedScan()
+            self._tasks.start_soon(self._run, self._scan, fresh)
+        scan = self._scan
+        await scan.done.wait()
+        if isinstance(scan.outcome, Exception):
+            raise scan.outcome
+        return scan.outcome
+
+    async def _run(self, scan: _SharedScan, fresh: bool) -> None:
+        try:
+            self.latest = scan.outcome = await Scan(self._options, self._sensors).report(fresh)
+        except Exception as error:
+            self.latest, scan.outcome = None, error
+        finally:
+            self._scan = None
+            scan.done.set()

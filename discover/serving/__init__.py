@@ -1,0 +1,1 @@
+"""Plans, claims, launches and audits a model load."""

@@ -1,0 +1,144 @@
+"""Asks llama.cpp itself what a load would allocate."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+
+from discover.gather.child import Command, capture
+from discover.interpret.endings import describe_ending
+from discover.interpret.log import plain
+from discover.interpret.variables import CUDA_MASK, HIP_MASKS
+from discover.records.errors import InputError, LaunchError
+from discover.records.loading import LaunchSpec
+from discover.records.recording import ChildRun
+from discover.records.report import Device
+from discover.records.text import MIB
+from discover.serving.request import Request, load_environment, without
+
+_REMEMBERED = 512
+_TOOL_ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+)$")
+_TABLE_ROW = re.compile(r"\| +- (\S+) .*= +(\d+) \+ +(\d+) \+ +(\d+)\)? ")
+# The table's last row, or the end of a dry run that printed none. The real load follows at once.
+_END_OF_DRY_RUN = r"\| +- Host |fitting params to free memory took"
+_OUT_OF_MEMORY = re.compile(
+    r"out of (device )?memory|OutOf\w+Memory|failed to allocate|bad_alloc", re.I
+)
+_NO_EFFECT_ON_MEMORY = ("--host", "--port", "--api-key", "--alias", "-a", "--log-file")
+
+
+class Buffers(NamedTuple):
+    weights: int
+    context: int | None = None
+    compute: int | None = None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    devices: tuple[Buffers, ...]
+    host_bytes: int | None
+    lower_bound: bool = False
+
+
+@dataclass(frozen=True)
+class Build:
+    """What this llama-server can do, by its own help text: build numbers are unreliable."""
+
+    has_dry_run: bool
+    log_flags: tuple[str, ...]  # enough to log buffers, too little to log prompts
+
+
+class DryRuns:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._builds: dict[str, Build] = {}
+        self._useless_tools: set[Path] = set()
+        self._results: dict[object, Estimate] = {}
+
+    def forget(self) -> None:
+        self._builds, self._useless_tools, self._results = {}, set(), {}
+
+    async def build(self, spec: LaunchSpec) -> Build:
+        server = spec.argv[0]
+        if server not in self._builds:
+            env = load_environment(spec) | {CUDA_MASK: "-1", HIP_MASKS[0]: "-1"}
+            run = await self._run("--help", Command([server, "--help"], env))
+            if not run.succeeded:
+                raise LaunchError(f"{server} --help {describe_ending(run)}.")
+            text = "\n".join(run.stdout)
+            level = "4" if "4: trace" in text else "3" if "3: info" in text else None
+            self._builds[server] = Build("--fit " in text, ("-lv", level) if level else ())
+        return self._builds[server]
+
+    async def estimate(
+        self, request: Request, spec: LaunchSpec, devices: Sequence[Device], split: Sequence[int]
+    ) -> Estimate | None:
+        """None if the dry run itself ran out of memory."""
+        if not (await self.build(spec)).has_dry_run:
+            shares = (request.model.file_bytes * share // sum(split) for share in split)
+            return Estimate(tuple(map(Buffers, shares)), None, lower_bound=True)
+        flags = without(request.flags(spec, split), *_NO_EFFECT_ON_MEMORY)
+        env = load_environment(spec)
+        settings = sorted(item for item in env.items() if item[0].startswith(("LLAMA_", "GGML_")))
+        cards = [(device.description, *device.lib_dirs) for device in devices]
+        key = (request.model, flags, *settings, *cards, os.getcwd())
+        estimate = self._results.pop(key, None) or await self._ask(spec, flags, env)
+        if estimate:
+            self._results[key] = estimate  # now the newest
+            if len(self._results) > _REMEMBERED:
+                del self._results[next(iter(self._results))]
+        return estimate
+
+    async def _ask(
+        self, spec: LaunchSpec, flags: Sequence[str], env: dict[str, str]
+    ) -> Estimate | None:
+        server = Path(spec.argv[0]).resolve()
+        tool = server.with_name("llama-fit-params" + (".exe" if server.suffix == ".exe" else ""))
+        if tool.is_file() and tool not in self._useless_tools:
+            argv = [str(tool), "--fit-print", "on", *flags]
+            run = await self._run("llama-fit-params", Command(argv, env, isolated=False))
+            if estimate := _read_rows(_TOOL_ROW, run.stdout, spec.names):
+                return estimate
+            # It also refuses the server's own flags; the server's dry run takes those.
+            if any("invalid argument: --fit-print" in line for line in run.stderr):
+                self._useless_tools.add(tool)
+
+        argv = [
+            spec.argv[0],
+            *flags,
+            "--fit",
+            "on",
+            "--verbose",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            "0",
+        ]
+        command = Command(argv, env | {"LLAMA_API_KEY": os.urandom(16).hex()}, isolated=False)
+        run = await self._run("dry run", command, _END_OF_DRY_RUN)
+        if estimate := _read_rows(_TABLE_ROW, run.stderr, spec.names):
+            return estimate
+        if (run.status or 0) < 0 or any(map(_OUT_OF_MEMORY.search, run.stderr)):
+            return None
+        if run.ending in ("exited", "stopped"):
+            raise InputError(
+                f"llama-server refused the model or its arguments: it {describe_ending(run)}."
+            )
+        raise LaunchError(f"llama-server's dry run {describe_ending(run)}.")
+
+    async def _run(self, step: str, command: Command, until: str | None = None) -> ChildRun:
+        return await capture(step, command, anyio.move_on_after(self._timeout), until)
+
+
+def _read_rows(row: re.Pattern[str], lines: Sequence[str], names: Sequence[str]) -> Estimate | None:
+    rows: dict[str, list[int]] = {}
+    for match in filter(None, (row.search(plain(line)) for line in lines)):
+        # llama.cpp rounds down to whole MiB, and an estimate had better be high.
+        rows.setdefault(match[1], [(int(size) + 1) * MIB for size in match.groups()[1:]])
+    if "Host" not in rows:
+        return None
+    return Estimate(tuple(Buffers(*rows.get(name, [0, 0, 0])) for name in names), sum(rows["Host"]))
