@@ -1,0 +1,51 @@
+"""Runs one command, and turns its errors into a message and an exit status."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from discover.cli.arguments import parse
+from discover.cli.output import complain, print_json, start_logging
+from discover.records.errors import DiscoveryError, InputError, InsufficientMemoryError
+
+# Each command's module is imported only when it runs.
+_MODULES = {"replay": "replay", "watch": "watch", "fit": "load", "serve": "load"}
+_BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
+    try:
+        status = _run(sys.argv[1:] if argv is None else argv)
+        if sys.stdout:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except OSError as error:
+        status = _BROKEN_PIPE if isinstance(error, BrokenPipeError) else 1
+        if status == 1:
+            complain(
+                f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
+            )
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would flush again, and fail again
+    gc.freeze()  # spares the exit a last collection
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
+    args = parse(argv)
+    if args.verbose:
+        start_logging("DEBUG" if args.verbose == 1 else "TRACE")
+    try:
+        module = import_module(f"discover.cli.{_MODULES.get(args.command, 'scans')}")
+        return int(getattr(module, args.command)(args))
+    except DiscoveryError as error:
+        if args.json and error.report:
+            print_json(error.report)
+        complain(str(error))
+        if isinstance(error, InsufficientMemoryError):
+            return 3
+        return 2 if isinstance(error, InputError) else 1

@@ -1,0 +1,69 @@
+"""Plain output: JSON, errors, logs and shell code."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from discover.records.text import printable
+
+if TYPE_CHECKING:
+    from loguru import Message
+    from pydantic import BaseModel
+
+    from discover.records.loading import LaunchSpec
+    from discover.records.report import Report
+
+
+def print_json(record: BaseModel, indent: int | None = 2) -> None:
+    print(record.model_dump_json(indent=indent, ensure_ascii=True), flush=True)
+
+
+def print_report(report: Report, as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+    else:
+        from discover.cli import tables
+
+        tables.show(tables.report_view(report))
+
+
+def complain(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)
+
+
+def start_logging(level: str, heartbeats_to_stdout: bool = False) -> None:
+    from loguru import logger
+
+    def write(message: Message) -> None:
+        record = message.record
+        fields = (f" {key}={_field(value)}" for key, value in record["extra"].items())
+        is_result = heartbeats_to_stdout and record["message"] == "gpu heartbeat"
+        line = f"{record['time']:%H:%M:%S} {record['level'].name:<7} {record['message']}"
+        print(line + "".join(fields), file=sys.stdout if is_result else sys.stderr, flush=True)
+
+    logger.remove()
+    logger.add(write, level=level, catch=False)
+    logger.enable("discover")
+
+
+def _field(value: object) -> str:
+    return "null" if value is None else shlex.quote(printable(str(value)))
+
+
+def shell_code(spec: LaunchSpec) -> str:
+    lines = [f"export {name}={_quote(value)}" for name, value in spec.env.items()]
+    lines += [f"unset {name}" for name in spec.unset]
+    return "\n".join([*lines, f'llama_server() {{ {" ".join(map(_quote, spec.argv))} "$@"; }}'])
+
+
+def _quote(word: str) -> str:
+    """Control characters go through printf, so the code is safe to look at as well as to run."""
+    parts = []
+    for is_plain, characters in groupby(word, lambda char: char.isprintable() or char == "\n"):
+        text = "".join(characters)
+        octal = "".join(f"\\{byte:03o}" for byte in text.encode(errors="surrogateescape"))
+        parts.append(shlex.quote(text) if is_plain else f"\"$(printf '{octal}')\"")
+    return "".join(parts) or "''"

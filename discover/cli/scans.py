@@ -1,0 +1,92 @@
+"""The commands that scan: `scan`, `record`, `env` and `cluster`."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from importlib import import_module
+from pathlib import Path
+
+from discover.cli.output import complain, print_json, print_report, shell_code
+from discover.cli.running import Spinner, run, scan_options
+from discover.gather.options import ScanOptions
+from discover.records.text import printable
+from discover.scanning import Scan
+from discover.telemetry.sensors import Sensors
+
+
+@asynccontextmanager
+async def _scanning(args: Namespace) -> AsyncIterator[Scan]:
+    def meanwhile() -> None:
+        spinner.say("Asking llama-server")
+        if args.command == "scan" and not args.json:
+            import_module("discover.cli.tables")
+
+    async with aclosing(Sensors()) as sensors:
+        with Spinner() as spinner:
+            yield Scan(ScanOptions.create(**scan_options(args)), sensors, meanwhile)
+
+
+def scan(args: Namespace) -> int:
+    async def command() -> int:
+        async with _scanning(args) as scanning:
+            report = await scanning.report()
+        print_report(report, args.json)
+        if args.require and len(report.devices) < args.require:
+            complain(f"--require {args.require} is not met: {len(report.devices)} usable")
+            return 3
+        return 0
+
+    return run(command)
+
+
+def record(args: Namespace) -> int:
+    async def command() -> int:
+        async with _scanning(args) as scanning:
+            recording = await scanning.record()
+        from discover.gather.documents import save_recording
+        from discover.interpret.report import interpret
+
+        # Saved first, since a scan that cannot answer is the one most worth reporting.
+        save_recording(recording, Path(args.file), os.environ)
+        print(f"Saved {printable(args.file)}", file=sys.stderr)
+        print_report(interpret(recording), as_json=False)
+        return 0
+
+    return run(command)
+
+
+def env(args: Namespace) -> int:
+    async def command() -> int:
+        async with _scanning(args) as scanning:
+            report = await scanning.report()
+        from discover.interpret.launch import launch_spec
+
+        spec = launch_spec(report, [name for word in args.names for name in word.split(",")])
+        if args.json:
+            print_json(spec)
+        else:
+            print(shell_code(spec))
+        return 0
+
+    return run(command)
+
+
+def cluster(args: Namespace) -> int:
+    from pydantic import RootModel
+
+    from discover.cli import tables
+    from discover.cluster import NodeReport, scan_cluster
+
+    async def command() -> int:
+        with Spinner() as spinner:
+            spinner.say("Asking every node")
+            nodes = await scan_cluster(address=args.address, **scan_options(args))
+        if args.json:
+            print_json(RootModel[list[NodeReport]](nodes))
+        else:
+            tables.show(tables.cluster_view(nodes))
+        return 0 if any(node.answered for node in nodes) else 1
+
+    return run(command)

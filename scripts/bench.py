@@ -1,0 +1,164 @@
+"""Time discovery against one bare `llama-server --list-devices`, on the simulated driver."""
+
+import argparse
+import ctypes
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import anyio
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import discover
+from tests.simulated import models, parts
+from tests.simulated.machine import Machine
+
+DELAYS = {"start_ms": 250, "context_ms": 150, "nvml_ms": 30}
+COMMAND = [sys.executable, "-m", "discover"]
+# Runs the command, then prints its own peak memory, which leaves out its children's.
+PEAK = (
+    "import atexit, re, runpy, sys; atexit.register(lambda: print("
+    r"re.search(r'VmHWM:\s+(\d+)', open('/proc/self/status').read())[1], file=sys.stderr));"
+    "runpy.run_module('discover', run_name='__main__')"
+)
+
+
+class Bench:
+    def __init__(self, folder: Path, rounds: int) -> None:
+        self.folder, self.rounds, self.serial = folder, rounds, itertools.count()
+        self.driver = parts.build_driver(folder / "driver")
+        self.bundle = parts.build_bundle(folder / "bundle")
+        self.scan = [*COMMAND, "--lib-dir", self.bundle]
+        ctypes.CDLL(str(self.driver / "libnvidia-ml.so.1"))
+        os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+
+    def use(self, name: str, **changes: object) -> Machine:
+        machine = Machine(name, self.folder / f"m{next(self.serial)}", self.driver, **changes)
+        os.environ.update(machine.env)
+        return machine
+
+    def once(self, argv: list[object], **env: str) -> float:
+        began = time.perf_counter()
+        subprocess.run(list(map(str, argv)), env=os.environ | env, capture_output=True, check=True)
+        return time.perf_counter() - began
+
+    def median(self, argv: list[object]) -> float:
+        self.once(argv)
+        return statistics.median(self.once(argv) for _ in range(self.rounds))
+
+    def yardstick(self) -> float:
+        variant = self.bundle / "cuda_v13"
+        return self.once(
+            [self.bundle / "llama-server", "--list-devices"],
+            LD_LIBRARY_PATH=f"{variant}:{self.driver}",
+            GGML_BACKEND_PATH=str(variant / "libggml-cuda.so"),
+        )
+
+    def against_yardstick(self, work: str, target: float, machine: Machine, measure) -> None:
+        """Alternate the two, so that a busy spell weighs on both."""
+        self.yardstick(), measure()
+        pairs = [(self.yardstick(), measure()) for _ in range(self.rounds)]
+        bare, ours = map(statistics.median, zip(*pairs, strict=True))
+        machine.state.starts = machine.state.contexts = 0
+        measure()
+        print(
+            f"| {work} | {bare * 1000:.0f} | {ours * 1000:.4g} | {ours / bare:.3g} | {target} "
+            f"| {machine.state.starts} | {machine.state.contexts} |"
+        )
+
+    def cold(self) -> float:
+        return self.once(self.scan, XDG_CACHE_HOME=str(self.folder / f"c{next(self.serial)}"))
+
+    def api(self, call: str, repeats: int) -> float:
+        async def timed() -> float:
+            async with discover.Supervisor(lib_dirs=[self.bundle]) as gpus:
+                method = {
+                    "refresh": gpus.refresh,
+                    "rescan": gpus.rescan,
+                    "cached": lambda: discover.scan(lib_dirs=[self.bundle]),
+                    "fit": lambda: gpus.fit(self.folder / "model.gguf"),
+                }[call]
+                if call != "rescan":
+                    await method()
+                began = time.perf_counter()
+                for _ in range(repeats):
+                    await method()
+                return (time.perf_counter() - began) / repeats
+
+        return anyio.run(timed)
+
+    def targets(self) -> None:
+        print("| Work | Yardstick ms | Ours ms | Ratio | Target | Driver starts | Contexts |")
+        print("|---|--:|--:|--:|--:|--:|--:|")
+        row = self.against_yardstick
+        row("cold command, one GPU", 1.5, self.use("single", **DELAYS), self.cold)
+        row("cold command, eight GPUs", 1.2, self.use("eight-h100", **DELAYS), self.cold)
+        row("cold command, one GPU, no driver delays", 3.5, self.use("single"), self.cold)
+        machine = self.use("single", **DELAYS)
+        row("repeated command, one GPU", 0.65, machine, lambda: self.once(self.scan))
+        row("`rescan()`, one GPU", 1.5, machine, lambda: self.api("rescan", 1))
+        machine = self.use("eight-h100", **DELAYS)
+        row("`refresh()`, eight GPUs", 0.001, machine, lambda: self.api("refresh", 200))
+
+    def others(self) -> None:
+        print("\n| Work, no driver delays | ms |\n|---|--:|")
+
+        def row(work: str, seconds: float) -> None:
+            print(f"| {work} | {seconds * 1000:.4g} |")
+
+        model = models.write_llama(self.folder / "model.gguf")
+        row("`--help`", self.median([*COMMAND, "--help"]))
+        card = {"name": "NVIDIA L4", "major": 8, "minor": 9, "total_mib": 23034}
+        options = self.scan[len(COMMAND) :]
+        for count in (1, 16):  # ggml's limit
+            self.use("single", cards=[card | {"count": count}])
+            row(f"cold command, {count} GPU", self.median([*self.scan, "--no-cache"]))
+            row(f"`env`, cached, {count} GPU", self.median([*COMMAND, "env", "CUDA0", *options]))
+            row(f"`fit`, cached scan, {count} GPU", self.median([*COMMAND, "fit", model, *options]))
+            row(f"`scan()`, cached, {count} GPU", self.api("cached", 20))
+            row(f"`fit()`, remembered, {count} GPU", self.api("fit", 50))
+        for count in (1, 64):
+            self.use("single", cards=[card | {"count": count}])
+            row(f"`watch --count 1`, {count} GPU", self.median([*COMMAND, "watch", "--count", "1"]))
+            log = self.folder / f"{count}.log"
+            rows = (f"  CUDA{i}: NVIDIA L4 (22574 MiB, 22300 MiB free)\n" for i in range(count))
+            log.write_text("Available devices:\n" + "".join(rows))
+            row(f"`replay`, {count} GPU", self.median([*COMMAND, "replay", log]))
+        self.use("single")
+        for name in ("cuda_v12_6", "cuda_v12_8", "cuda_v13_1"):
+            subprocess.run(["cp", "-a", self.bundle / name[:8], self.bundle / name], check=True)
+        row("cold command, 5 variants", self.median([*self.scan, "--no-cache"]))
+        noise = "0.01.234.567 D slot update_slots: id  0 | task 41 | n_past = 512, n_tokens = 1\n"
+        for mib in (5, 50):
+            with log.open("a") as file:
+                file.write(noise * (((mib << 20) - log.stat().st_size) // len(noise)))
+            row(f"`replay`, {mib} MiB log", self.median([*COMMAND, "replay", log]))
+
+        print("\n| Peak memory of our process | MiB |\n|---|--:|")
+        for work, words in {
+            "cold": [*options, "--no-cache"],
+            "50 MiB log": ["replay", log],
+        }.items():
+            done = subprocess.run([sys.executable, "-c", PEAK, *words], capture_output=True)
+            print(f"| {work} | {int(done.stderr) / 1024:.0f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9, help="runs behind each median")
+    parser.add_argument("--only", choices=["targets", "others"])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder), args.rounds)
+        for part in [args.only] if args.only else ["targets", "others"]:
+            getattr(bench, part)()
+
+
+if __name__ == "__main__":
+    main()
