@@ -127,8 +127,11 @@ class Scan:
 
 
 def _import_interpreter() -> None:
-    for module in ("discover.interpret.report", "discover.gather.documents", "psutil"):
+    for module in ("discover.interpret.report", "psutil"):
         import_module(module)
+    from discover.gather.documents import validator
+
+    validator(Recording)
 
 
 def _interpret(recording: Recording) -> Report:

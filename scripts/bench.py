@@ -1,6 +1,7 @@
 """Time discovery against one bare `llama-server --list-devices`, on the simulated driver."""
 
 import argparse
+import compileall
 import ctypes
 import itertools
 import os
@@ -154,6 +155,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="runs behind each median")
     parser.add_argument("--only", choices=["targets", "others"])
     args = parser.parse_args()
+    compileall.compile_dir(parts.ROOT / "discover", quiet=1)  # as installing it would
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), args.rounds)
         for part in [args.only] if args.only else ["targets", "others"]:

@@ -18,6 +18,7 @@ _BROKEN_PIPE = 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # imports make many objects and no garbage
+    sys.setswitchinterval(0.0005)  # or a thread that imports keeps the event loop waiting
     try:
         status = _run(sys.argv[1:] if argv is None else argv)
         if sys.stdout:

@@ -1,14 +1,14 @@
 """Reads backend libraries as files. Nothing is loaded or run."""
 
-import mmap
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from functools import cache
+from typing import IO, Any, NamedTuple
 
-from elftools.elf.elffile import ELFFile
+from elftools.elf.structs import ELFStructs
 
 from discover._log import log
 from discover.gather.locate import names_in
@@ -16,6 +16,7 @@ from discover.interpret.backends import backend_of_library
 from discover.interpret.fatbin import read_fatbin
 from discover.records.recording import CudaCode, Installation, Library
 
+_MAX_STRINGS = 16 << 20
 _RUNTIME_FILE = re.compile(r"libcudart\.so\.(\d+)(?:\.(\d+))?|cudart64_(\d\d)(\d)?(?:_\d+)?\.dll")
 _ROCBLAS_FILE = re.compile(r"TensileLibrary\w*?_(gfx[0-9a-f]+(?:(?:-\d)?-generic)?).*\.dat")
 
@@ -50,17 +51,38 @@ def read_libraries(found: Installation, environment: Mapping[str, str]) -> Insta
 
 def _read_elf(path: Path) -> _Contents | None:
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            sections = {
-                section.name: (section["sh_offset"], section["sh_offset"] + section["sh_size"])
-                for section in ELFFile(file).iter_sections()
-            }
-            strings = data[slice(*sections.get(".dynstr", (0, 0)))]
-            names = strings.decode(errors="replace").split("\0")
-            return _Contents(names, read_fatbin(data, *sections.get(".nv_fatbin", (0, 0))))
+        with path.open("rb") as file:
+            sections = _sections(file)
+            names = _text_at(file, *sections[".dynstr"]).split("\0")
+            return _Contents(names, read_fatbin(file, *sections.get(".nv_fatbin", (0, 0))))
     except Exception as error:  # pyelftools raises all sorts on a damaged file
         log("DEBUG", f"cannot read {path} as ELF: {error}")
         return None
+
+
+def _sections(file: IO[bytes]) -> dict[str, tuple[int, int]]:
+    """Where each section starts and ends. ELFFile would first import DWARF and parse tables."""
+    structs = _elf_structs()
+    header = structs.Elf_Ehdr.parse_stream(file)
+    file.seek(header.e_shoff)
+    entries = [structs.Elf_Shdr.parse_stream(file) for _ in range(header.e_shnum)]
+    spans = [(entry.sh_offset, entry.sh_offset + entry.sh_size) for entry in entries]
+    names = _text_at(file, *spans[header.e_shstrndx])
+    starts = (entry.sh_name for entry in entries)
+    return {names[at : names.index("\0", at)]: span for at, span in zip(starts, spans, strict=True)}
+
+
+@cache
+def _elf_structs() -> Any:
+    structs = ELFStructs(little_endian=True, elfclass=64)  # as on every platform with a GPU backend
+    structs.create_basic_structs()
+    structs.create_advanced_structs()
+    return structs
+
+
+def _text_at(file: IO[bytes], start: int, end: int) -> str:
+    file.seek(start)
+    return file.read(min(end - start, _MAX_STRINGS)).decode("latin-1")
 
 
 def _with_cuda_facts(library: Library, contents: _Contents | None, found: Installation) -> Library:

@@ -18,6 +18,8 @@ from discover.records.text import path_parts
 LIST_FLAGS = ("--verbose", "--offline", "--list-devices")
 _START_FLAGS = ("--verbose", "--offline", "--no-webui", "--host", "127.0.0.1", "--port", "0")
 _LEAST_WAIT_FOR_DETAIL = 3.0
+# Drivers start one process at a time, and --list-devices has the most to do afterwards.
+_HEAD_START = 0.03
 _METAL_TENSOR_FAILURE = re.compile(
     r"cooperative tensor|failed to initialize the Metal library", re.I
 )
@@ -48,7 +50,7 @@ class Steps:
     environment: Mapping[str, str]
     platform: str
     deadline: float
-    spawned: anyio.Event  # set once a run's children are on their way
+    spawned: anyio.Event  # set once the first child is on its way
 
     async def run_all(self, chooser: Chooser) -> tuple[VariantRun, ...]:
         queues = chooser.queues(self.installation.variants)
@@ -128,16 +130,18 @@ class Steps:
             start = await step("server start", [server, *_START_FLAGS], until="system_info:")
             run = replace(run, start=start)
 
-        async def probe() -> None:
+        async def probe(argv: Sequence[str]) -> None:
             nonlocal run
-            argv = await in_thread(probe_argv, self.installation, variant, env, self.platform)
-            self.spawned.set()
             output, findings = await in_thread(read_findings, await step("native probe", argv))
             run = replace(run, probe=output, findings=findings)
 
         async with task_group() as tasks:
-            for each in (list_devices, start_server, probe):  # the slowest first
-                tasks.start_soon(each)
+            tasks.start_soon(list_devices)
+            argv = await in_thread(probe_argv, self.installation, variant, env, self.platform)
+            self.spawned.set()
+            await anyio.sleep(_HEAD_START)
+            tasks.start_soon(start_server)
+            tasks.start_soon(probe, argv)
         return run
 
 

@@ -1,8 +1,8 @@
 """Reads which GPU code a CUDA library holds, from the headers in its `.nv_fatbin` section."""
 
 import struct
-from mmap import mmap
-from typing import Literal
+from io import SEEK_END
+from typing import IO, Literal
 
 from discover.records.recording import CudaCode
 from discover.records.values import Version
@@ -14,12 +14,17 @@ _PTX, _SASS = 1, 2
 _SUFFIX_A, _SUFFIX_F, _ZSTD = 0x100000, 0x200000, 0x8000
 
 
-def read_fatbin(data: bytes | mmap, start: int, end: int) -> tuple[CudaCode, ...]:
+def read_fatbin(file: IO[bytes], start: int, end: int) -> tuple[CudaCode, ...]:
     """Empty if the section is not as expected: a partial list would reject good cards."""
+
+    def header(layout: struct.Struct, offset: int) -> tuple[int, ...]:
+        file.seek(offset)
+        return layout.unpack(file.read(layout.size))
+
     entries = set()
-    end = min(end, len(data))
+    end = min(end, file.seek(0, SEEK_END))
     while start + _CONTAINER.size <= end:
-        magic, header_size, size = _CONTAINER.unpack_from(data, start)
+        magic, header_size, size = header(_CONTAINER, start)
         if magic == 0:  # padding between containers
             start += 8
             continue
@@ -27,10 +32,8 @@ def read_fatbin(data: bytes | mmap, start: int, end: int) -> tuple[CudaCode, ...
         if magic != _MAGIC or header_size < _CONTAINER.size or start > end:
             return ()
         while position + _ENTRY.size <= start:
-            kind, header_size, size, minor, major, target, flags = _ENTRY.unpack_from(
-                data, position
-            )
-            if header_size < _ENTRY.size or target >= 10_000 or max(major, minor) >= 10_000:
+            kind, header_size, size, minor, major, target, flags = header(_ENTRY, position)
+            if header_size < _ENTRY.size or max(target, major, minor) >= 10_000:
                 return ()
             entries.add((target, kind, major, minor, flags))
             position += header_size + size

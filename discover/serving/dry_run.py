@@ -70,7 +70,8 @@ class DryRuns:
             if not run.succeeded:
                 raise LaunchError(f"{server} --help {describe_ending(run)}.")
             text = "\n".join(run.stdout)
-            level = "4" if "4: trace" in text else "3" if "3: info" in text else None
+            # Builds that prefix log lines by default also moved the buffer lines to level 4.
+            level = "4" if "--no-log-prefix" in text else "3" if "3: info" in text else None
             self._builds[server] = Build("--fit " in text, ("-lv", level) if level else ())
         return self._builds[server]
 
@@ -103,6 +104,8 @@ class DryRuns:
             run = await self._run("llama-fit-params", Command(argv, env, isolated=False))
             if estimate := _read_rows(_TOOL_ROW, run.stdout, spec.names):
                 return estimate
+            if _ran_out(run):
+                return None
             # It also refuses the server's own flags; the server's dry run takes those.
             if any("invalid argument: --fit-print" in line for line in run.stderr):
                 self._useless_tools.add(tool)
@@ -122,7 +125,7 @@ class DryRuns:
         run = await self._run("dry run", command, _END_OF_DRY_RUN)
         if estimate := _read_rows(_TABLE_ROW, run.stderr, spec.names):
             return estimate
-        if (run.status or 0) < 0 or any(map(_OUT_OF_MEMORY.search, run.stderr)):
+        if _ran_out(run):
             return None
         if run.ending in ("exited", "stopped"):
             raise InputError(
@@ -132,6 +135,10 @@ class DryRuns:
 
     async def _run(self, step: str, command: Command, until: str | None = None) -> ChildRun:
         return await capture(step, command, anyio.move_on_after(self._timeout), until)
+
+
+def _ran_out(run: ChildRun) -> bool:
+    return (run.status or 0) < 0 or any(map(_OUT_OF_MEMORY.search, run.stderr))
 
 
 def _read_rows(row: re.Pattern[str], lines: Sequence[str], names: Sequence[str]) -> Estimate | None:
