@@ -20,7 +20,7 @@ from discover.gather.locate import locate
 from discover.gather.options import AnyPath, ScanOptions
 from discover.interpret.variables import worth_recording
 from discover.records.recording import Installation, Machine, Recording
-from discover.telemetry.sensors import NVML_SILENT, Sensors
+from discover.telemetry.sensors import NVML_SILENT, PATIENCE, Sensors
 
 if TYPE_CHECKING:
     from discover.records.report import Report
@@ -118,7 +118,7 @@ class Scan:
     async def _machine_while(self, work: Callable[[], None]) -> Machine:
         async with task_group() as tasks:
             tasks.start_soon(in_thread, work)
-            return await self._sensors.machine()
+            return await self._sensors.machine(min(PATIENCE, self._options.timeout / 4))
 
     async def _use_the_wait(self, spawned: anyio.Event) -> None:
         await spawned.wait()

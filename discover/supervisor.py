@@ -11,7 +11,7 @@ from discover._tasks import in_thread, task_group
 from discover.gather.options import AnyPath, ScanOptions
 from discover.interpret.launch import DeviceChoice, launch_spec, select_devices
 from discover.inventory import Inventory
-from discover.records.errors import DiscoveryError, InputError, InsufficientMemoryError
+from discover.records.errors import InputError, InsufficientMemoryError
 from discover.records.loading import Fit
 from discover.records.report import Device, Report
 from discover.records.sample import Sample
@@ -152,28 +152,20 @@ class Supervisor:
             spec = launch_spec(report, own.devices)
             launch = Launch(request, fit, spec, address)
             async with task_group() as tasks:
-                tasks.start_soon(launch.run, await self._dry_runs.build(spec))
+                tasks.start_soon(launch.run, await self._dry_runs.build(spec), own)
                 await launch.until_ready(progress)
                 server = launch.audited(await self.refresh())
                 for device, audit in zip(server.devices, server.audits, strict=True):
                     if audit.relied_on == "reading":  # which now includes the model
-                        del own.bytes_by_id[device.id]
-                tasks.start_soon(self._accompany, launch, own)
+                        own.bytes_by_id.pop(device.id, None)
+                tasks.start_soon(self._beat_while, launch)
                 yield server
                 tasks.cancel_scope.cancel()
 
-    async def _accompany(self, launch: Launch, claim: Claim) -> None:
-        """Beat for as long as the server runs, then end its claim."""
-
-        async def beat() -> None:
-            async for _ in self.heartbeat():
-                pass
-
-        async with task_group() as tasks:
-            tasks.start_soon(beat)
-            await launch.ended.wait()
-            claim.bytes_by_id = {}
-            tasks.cancel_scope.cancel()
+    async def _beat_while(self, launch: Launch) -> None:
+        async for _ in self.heartbeat():
+            if launch.ended.is_set():
+                return
 
     async def _plan(self, request: Request, devices: DeviceChoice | None, own: Claim | None) -> Fit:
         report = await self._usable_report()
@@ -185,9 +177,8 @@ class Supervisor:
         report = await self.refresh()
         if not report.devices:
             reasons = [r.message for r in report.rejected] + [p.message for p in report.problems]
-            raise DiscoveryError(
-                " ".join(["llama-server has no usable GPU here.", *reasons]), report
-            )
+            message = " ".join(["llama-server has no usable GPU here.", *reasons])
+            raise InsufficientMemoryError(message, report, available_bytes=0)
         return report
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rich.console import Console, Group, RenderableType
+from rich import get_console
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -22,7 +23,7 @@ _ROOM_FOR_BARS = 72  # columns
 
 
 def show(view: RenderableType) -> None:
-    console = Console()
+    console = get_console()
     with console.capture() as captured:
         console.print(view)
     lines = "\n".join(line.rstrip() for line in captured.get().splitlines())
@@ -120,13 +121,15 @@ def _variant(device: Device) -> str:
 
 
 def _table(*headings: str) -> Table:
-    """A heading that starts with > is aligned right."""
-    table = Table(box=None, pad_edge=False, header_style="dim")
+    """A heading that starts with > is aligned right. Only Model wraps when space is short."""
+    gap = 2 if get_console().width >= _ROOM_FOR_BARS else 1
+    table = Table(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="dim")
     for heading in headings:
         table.add_column(
             heading.lstrip(">"),
             justify="right" if heading.startswith(">") else "left",
             overflow="fold",
+            no_wrap=heading != "Model",
         )
     return table
 
@@ -144,7 +147,7 @@ def _share(part: int | None, total: int | None) -> str:
 
 
 def _bar(part: int | None, total: int | None, colour: str) -> Text:
-    console = Console()
+    console = get_console()
     if part is None or not total or console.width < _ROOM_FOR_BARS:
         return Text()
     full, empty = "█░" if console.encoding.startswith("utf") else "#."

@@ -67,7 +67,7 @@ async def supervise(
             finally:
                 strays = watch.open_pipes > 0
         except OSError as error:
-            return ChildRun("not_started", stderr=(error.strerror or str(error),))
+            return ChildRun("not_started", stderr=(f"{error.strerror} ({error.filename})",))
         finally:
             if guard and strays:
                 with anyio.CancelScope(shield=True):

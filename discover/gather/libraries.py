@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from functools import cache
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from elftools.elf.structs import ELFStructs

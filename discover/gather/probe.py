@@ -9,6 +9,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterable
 from ctypes import CDLL, POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -145,12 +146,13 @@ class Ggml:
         return function(*args)
 
 
-def probe_ggml(paths: list[str], folder: str, expected: dict[str, str]) -> None:
-    """`expected` maps each backend library's path to the name that it should register."""
+def probe_ggml(paths: list[str], folder: str, expected: dict[str, str]) -> set[str]:
+    """Gives the registered backends. `expected` maps library paths to those they should add."""
     try:
         ggml = Ggml(paths)
     except OSError as error:
-        return emit("load_errors", {paths[0]: str(error)})
+        emit("load_errors", {paths[0]: str(error)})
+        return set()
     ggml.call("load_all_from_path", None, os.fsencode(folder))
     registered = set()
     for index in range(ggml.call("reg_count", c_size_t)):
@@ -168,7 +170,7 @@ def probe_ggml(paths: list[str], folder: str, expected: dict[str, str]) -> None:
                 load(path)  # ggml keeps the loader's reason to itself
             except OSError as error:
                 emit("load_errors", {path: str(error)})
-    return None
+    return registered
 
 
 def features(ggml: Ggml, registry: c_void_p) -> dict[str, str]:
@@ -199,11 +201,17 @@ def ggml_device(ggml: Ggml, device: c_void_p, backend: str, version: int) -> dic
 
 
 def main(request: dict[str, Any]) -> None:
-    if request["cuda"]:
-        probe_cuda(request["cuda"])
-    probe_hip(request["hip"])
+    drivers = {"CUDA": (probe_cuda, request["cuda"]), "ROCm": (probe_hip, request["hip"])}
+
+    def ask_drivers(backends: Iterable[str]) -> None:
+        for backend in backends:
+            if backend in drivers:
+                ask, library_names = drivers.pop(backend)
+                ask(library_names)
+
+    ask_drivers(request["drivers"])  # before ggml, which is the likelier to crash
     if request["ggml"]:
-        probe_ggml(request["ggml"], request["folder"], request["expected"])
+        ask_drivers(probe_ggml(request["ggml"], request["folder"], request["expected"]))
     emit("complete", True)
     os._exit(0)  # drivers are slow to unload, and some crash doing it
 

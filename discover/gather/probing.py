@@ -39,12 +39,14 @@ def probe_argv(
     ggml = _find("ggml", folders)
     if ggml and platform == "win32":  # elsewhere the first library leads to the second
         ggml += _find("ggml-base", folders)
-    # A static build could hold any backend. With a mask, CUDA says which cards Vulkan may keep.
-    wants_cuda = not libraries or "CUDA" in backends or CUDA_MASK in env
-    wants_hip = not libraries or "ROCm" in backends
+    if not ggml and not libraries and platform in _CUDA_DRIVERS:  # a static build could hold either
+        backends |= {"CUDA", "ROCm"}
+    if CUDA_MASK in env:  # only the driver knows which cards the mask leaves to Vulkan
+        backends.add("CUDA")
     request = {
-        "cuda": _CUDA_DRIVERS.get(platform, []) if wants_cuda else [],
-        "hip": _find("amdhip64", lib_dirs) + _HIP_RUNTIMES.get(platform, []) if wants_hip else [],
+        "drivers": sorted(backends),
+        "cuda": _CUDA_DRIVERS.get(platform, []),
+        "hip": _find("amdhip64", lib_dirs) + _HIP_RUNTIMES.get(platform, []),
         "ggml": ggml,
         "folder": installation.folder,
         "expected": {library.path: library.backend for library in libraries},

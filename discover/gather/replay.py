@@ -17,7 +17,8 @@ from discover.records.text import MIB
 MAX_RECORDING = 16 * MIB
 MAX_LOG = 512 * MIB
 _CHUNK = 256 * 1024
-_RECORDING_KEY = re.compile(r'"(format_version|installation|runs)"\s*:')
+# One pasted from a bug report has prose and a code fence around it.
+_RECORDING = re.compile(r'^\{(?=\s*"format_version")|\A\s*\{(?=\s*\n|.*"format_version")', re.M)
 
 
 def replay(path: str | os.PathLike[str]) -> Report:
@@ -33,13 +34,10 @@ def replay_stream(file: IO[bytes], name: str) -> Report:
     try:
         head = file.read(_CHUNK)
         encoding = json.detect_encoding(head)
-        start = head.decode(encoding, errors="replace")
-        if _RECORDING_KEY.search(start) or re.match(r"\s*\{\s*\n", start):
+        if found := _RECORDING.search(head.decode(encoding, errors="replace")):
             data = b"".join(_chunks(head, file, MAX_RECORDING, "recording"))
-            text = data.decode(encoding, errors="replace")
-            # A recording pasted from a bug report comes with a code fence around it.
-            fenced = re.search(r"^```\w*\s*\n(\{.*\})\s*\n```", text, re.S | re.M)
-            return interpret(parse_recording(fenced[1] if fenced else text))
+            text = data.decode(encoding, errors="replace")[found.start() :]
+            return interpret(parse_recording(text.partition("\n```")[0]))
         lines, log = Lines(encoding), Log()
         for chunk in _chunks(head, file, MAX_LOG, "log"):
             log.read(lines.feed(chunk))

@@ -18,6 +18,7 @@ GPU_BACKENDS = {
     "webgpu": "WebGPU",
 }
 KNOWN_BACKENDS = GPU_BACKENDS | {"rpc": "RPC", "blas": "BLAS", "cpu": "CPU"}
+CUDA_FAMILY = ("CUDA", "ROCm", "MUSA")  # one source, so they log and fail alike
 
 _NAME = re.compile(r"([A-Za-z]+)(\d{0,6})")
 _LIBRARY = re.compile(r"(?:lib)?ggml-([a-z]+)(?:-\w+)?(?:\.\d+)*\.(?:so(?:\.\d+)*|dll|dylib)")

@@ -41,5 +41,6 @@ def describe_ending(run: ChildRun) -> str:
 
 def last_errors(lines: Iterable[str]) -> str:
     said = [text for line in lines if (text := plain(line).strip())]
-    chosen = [line for line in said if _ERROR.search(line)][-4:] or said[-2:]
+    errors = [line for line in said if _ERROR.search(line)][-10:]
+    chosen = errors[:3] + errors[-1:] or said[-2:]  # the cause comes first, then its echoes
     return "; ".join(line[:300] for line in dict.fromkeys(chosen)).rstrip(".")

@@ -6,6 +6,7 @@ from discover.interpret.identity import bare_uuid, pair
 from discover.interpret.merge import Candidate
 from discover.interpret.variables import (
     CUDA_MASK,
+    DEVICE_COUNT,
     HIP_MASKS,
     ROCR_MASK,
     VULKAN_MASK,
@@ -38,7 +39,9 @@ def vendor_masks(vendor: Vendor, recording: Recording, backends: Collection[str]
     names: Sequence[str] = {"CUDA": [CUDA_MASK], "ROCm": [ROCR_MASK, *HIP_MASKS]}.get(
         vendor.backend, []
     )
-    if vendor.backend == "ROCm" and "ROCm" not in backends:
+    if names and vendor.backend in backends:
+        names = [*names, DEVICE_COUNT]
+    elif vendor.backend == "ROCm":
         names = [name for name in names if name != CUDA_MASK]  # it was meant for NVIDIA's cards
     return {name: recording.environment[name] for name in names if name in recording.environment}
 
@@ -82,7 +85,7 @@ def hidden_by(masks: dict[str, str], device: Device) -> Rejected:
         device=device,
         code="hidden_by_mask",
         message=f"{device.label} is hidden by {settings}.",
-        fix=f"To use it, add it to {' and '.join(masks)}{note}, or unset that.",
+        fix=f"To use it, change or unset {' and '.join(masks)}{note}.",
     )
 
 
@@ -98,9 +101,10 @@ def _visible(
             cards = cuda_visible(inventory, recording.environment)
         else:
             cards = rocm_visible(inventory, masks)
-    if cards is not None:
-        return [as_device(card, vendor) for card in cards]
     listed = [each.device for each in candidates if each.device.backend == vendor.backend]
+    if cards is not None:
+        kept = cards[: len(listed)] if listed and DEVICE_COUNT in masks else cards
+        return [as_device(card, vendor) for card in kept]
     hides_all = any(value.strip() in ("", "-1") for value in masks.values())
     return listed if listed or hides_all else None
 

@@ -2,7 +2,13 @@
 
 from collections.abc import Iterable
 
-from discover.interpret.variables import CUDA_MASK, HIP_MASKS, hip_mask, loader_setting
+from discover.interpret.variables import (
+    CUDA_MASK,
+    DEVICE_COUNT,
+    HIP_MASKS,
+    hip_mask,
+    loader_setting,
+)
 from discover.records.errors import InputError
 from discover.records.loading import LaunchSpec
 from discover.records.report import Device, Report
@@ -38,12 +44,12 @@ def launch_spec(report: Report, devices: DeviceChoice) -> LaunchSpec:
         own = [device for device in chosen if device.backend == backend]
         if own and (entries := _mask_entries(report, own)):
             env[variable] = ",".join(entries)
-            env.pop("GGML_CUDA_DEVICES", None)
+            env.pop(DEVICE_COUNT, None)
             names |= {device.id: f"{backend}{index}" for index, device in enumerate(own)}
         elif not own and any(device.backend == backend for device in _listed(report)):
             env[variable] = _HIDE_ALL  # or the child would put a context on each of those cards
 
-    controlled = ["GGML_BACKEND_PATH", "GGML_CUDA_DEVICES", "LLAMA_ARG_DEVICE"]
+    controlled = ["GGML_BACKEND_PATH", DEVICE_COUNT, "LLAMA_ARG_DEVICE"]
     return LaunchSpec(
         argv=[report.llama_server, "--device", ",".join(names.values())],
         env=env,

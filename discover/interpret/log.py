@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from discover.interpret.backends import KNOWN_BACKENDS, backend_and_index, backend_of_library
+from discover.interpret.lines import MAX_LINE
 from discover.records.errors import InputError
 from discover.records.recording import VariantRun
 from discover.records.text import MIB, path_parts
@@ -56,7 +57,7 @@ class Log:
     def read(self, lines: Iterable[str]) -> "Log":
         for line in lines:
             if _MAY_MATTER.search(line):
-                for message in _messages(line):
+                for message in _messages(line[:MAX_LINE]):
                     self._read_message(message)
         return self
 
@@ -136,7 +137,8 @@ class Log:
         self.memory_query_aborted = True
 
     def _abort_device(self, match: re.Match[str]) -> None:
-        self.aborted_on = int(match[1])
+        # When the switch to the next card is what fails, ggml names the card that it was leaving.
+        self.aborted_on = int(match[1]) + (match[2] == "ggml_cuda_set_device")
 
     def _config_file(self, match: re.Match[str]) -> None:
         self.config_file = match[1]
@@ -177,7 +179,7 @@ _FORMATS: list[tuple[str, str, _Handler]] = [
     ("shared libraries", r"error while loading shared libraries: (.+)", Log._loader_failure),
     ("not loaded: ", r"(Library not loaded: .+)", Log._loader_failure),
     (" error: ", r"(?:CUDA|ROCm) error: .{0,40}(?:out of memory|busy or unavailable)", Log._abort),
-    ("current device: ", r"current device: (\d{1,4}), in function", Log._abort_device),
+    ("current device: ", r"current device: (\d{1,4}), in function (\w*)", Log._abort_device),
     ("config file: ", r"using config file: (.+)", Log._config_file),
     ("ggml_", r"\bggml_\w{1,60}: ", Log._recognise_only),
     ("load_backend: ", r"load_backend: ", Log._recognise_only),

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
 
+from discover.interpret.backends import CUDA_FAMILY
 from discover.interpret.identity import similar
 from discover.interpret.merge import Candidate
 from discover.records.recording import Memory, Readings
@@ -43,12 +44,12 @@ def measure(candidates: Sequence[Candidate], readings: Readings) -> None:
 
 def blame_abort(candidates: Sequence[Candidate], aborted_on: int | None) -> None:
     """Mark the card whose memory query aborted `--list-devices`, unless one is plainly full."""
-    suspects = [each for each in candidates if each.device.backend in ("CUDA", "ROCm", "MUSA")]
+    suspects = [each for each in candidates if each.device.backend in CUDA_FAMILY]
     if not suspects or any(_is_full(each.device) for each in suspects):
         return
     tight = [s for s in suspects if (s.device.free_bytes or _LARGEST_CONTEXT) < _LARGEST_CONTEXT]
     named = [each for each in suspects if each.device.index == aborted_on]
-    for each in named or tight or suspects[:1]:
+    for each in tight or named or suspects[:1]:
         each.problems.append(_busy(each.device))
 
 
@@ -56,6 +57,7 @@ def refreshed(report: Report, readings: Readings, listed: Mapping[str, int | Non
     """The same devices with new readings. `listed` is free bytes by id, from a new device list."""
     sharers = _sharers(report.devices)
     devices = []
+    were_busy = {each.device_id for each in report.problems if each.code == "device_busy"}
     problems = [each for each in report.problems if each.code not in _MEMORY_CODES]
     for device in report.devices:
         fresh = _with_live(device, readings, sharers)
@@ -65,7 +67,8 @@ def refreshed(report: Report, readings: Readings, listed: Mapping[str, int | Non
         if fresh is None:
             problems.append(_stale(device))
         devices.append(fresh or device)
-        if _is_full(devices[-1]):
+        no_better = (devices[-1].free_bytes or 0) <= (device.free_bytes or 0)
+        if _is_full(devices[-1]) or (no_better and device.id in were_busy):
             problems.append(_busy(devices[-1]))
     changes = {"devices": devices, "problems": problems, "host": host_reading(readings)}
     return report.model_copy(update=changes)
@@ -158,7 +161,8 @@ def _with_listed(
 
 def _is_full(device: Device) -> bool:
     free = device.free_bytes
-    return device.has_live_memory and free is not None and free < _TOO_FULL_FOR_A_CONTEXT
+    can_tell = device.has_live_memory or device.backend in CUDA_FAMILY
+    return can_tell and free is not None and free < _TOO_FULL_FOR_A_CONTEXT
 
 
 def _busy(device: Device) -> Problem:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from discover.interpret.backends import GPU_BACKENDS, backend_and_index
+from discover.interpret.backends import CUDA_FAMILY, GPU_BACKENDS, backend_and_index
 from discover.interpret.identity import bare_uuid, similar
 from discover.interpret.log import Log, Row
 from discover.interpret.variables import VULKAN_MASK
@@ -92,7 +92,7 @@ class RunEvidence:
             device,
             vulkan_driver=detail.vulkan_driver,
             rejected=self._rejection(device, verdict),
-            busy=row.total_bytes == 0 and backend in ("CUDA", "ROCm", "MUSA"),
+            busy=row.total_bytes == 0 and backend in CUDA_FAMILY,
             problems=self._missing_evidence(device, library),
         )
 

@@ -50,7 +50,8 @@ def _report(recording: Recording, runs: Sequence[RunEvidence]) -> Report:
     )
     problems = list(_run_problems(recording, runs, candidates, backends))
     seen = [each.device for each in candidates] + [each.device for each in hidden]
-    more_hidden, explanations = _account_for_cards(recording, seen, backends, bool(problems))
+    run_failed = any(problem.code != "probe_failed" for problem in problems)
+    more_hidden, explanations = _account_for_cards(recording, seen, backends, run_failed)
     problems += [*explanations, *_nvml_problems(recording, candidates)]
     problems += [problem for each in usable for problem in each.problems]
 

@@ -10,6 +10,7 @@ VULKAN_MASK = "GGML_VK_VISIBLE_DEVICES"
 ROCR_MASK = "ROCR_VISIBLE_DEVICES"
 # HIP applies the first of these that is set, to the cards that ROCR_MASK leaves.
 HIP_MASKS = ("HIP_VISIBLE_DEVICES", CUDA_MASK, "GPU_DEVICE_ORDINAL")
+DEVICE_COUNT = "GGML_CUDA_DEVICES"  # fewer than the cards hides some; more splits them
 METAL_TENSOR_OFF = "GGML_METAL_TENSOR_DISABLE"
 
 _RECORDED = re.compile(

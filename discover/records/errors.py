@@ -40,12 +40,13 @@ class InsufficientMemoryError(DiscoveryError):
     def __init__(
         self,
         message: str,
+        report: Report | None = None,
         *,
         needed_bytes: int | None = None,
         available_bytes: int | None = None,
         fit: Fit | None = None,
     ) -> None:
-        super().__init__(message)
+        super().__init__(message, report)
         self.needed_bytes = needed_bytes
         self.available_bytes = available_bytes
         self.fit = fit

@@ -28,6 +28,8 @@ _END_OF_DRY_RUN = r"\| +- Host |fitting params to free memory took"
 _OUT_OF_MEMORY = re.compile(
     r"out of (device )?memory|OutOf\w+Memory|failed to allocate|bad_alloc", re.I
 )
+_HIDES_THE_TABLE = ("--log-disable", "--log-jsonl")
+_DRY_RUN_FLAGS = ("--fit", "on", "--verbose", "--host", "127.0.0.1", "--port", "0")
 _NO_EFFECT_ON_MEMORY = ("--host", "--port", "--api-key", "--alias", "-a", "--log-file")
 
 
@@ -110,17 +112,8 @@ class DryRuns:
             if any("invalid argument: --fit-print" in line for line in run.stderr):
                 self._useless_tools.add(tool)
 
-        argv = [
-            spec.argv[0],
-            *flags,
-            "--fit",
-            "on",
-            "--verbose",
-            "--host",
-            "127.0.0.1",
-            "--port",
-            "0",
-        ]
+        flags = [word for word in flags if word not in _HIDES_THE_TABLE]
+        argv = [spec.argv[0], *flags, *_DRY_RUN_FLAGS]
         command = Command(argv, env | {"LLAMA_API_KEY": os.urandom(16).hex()}, isolated=False)
         run = await self._run("dry run", command, _END_OF_DRY_RUN)
         if estimate := _read_rows(_TABLE_ROW, run.stderr, spec.names):

@@ -57,7 +57,7 @@ class LoadLog:
             self.layers_left_behind = int(match[2]) - int(match[1])
         elif "fitting params to free memory took" in line:
             self._buffers.clear()  # those were the dry run's
-        elif "model loaded" in line:
+        elif line.endswith(": model loaded"):
             self.closed = True  # from here on, any line may hold a prompt
         if not self._in_request:
             self.last_lines.append(line)

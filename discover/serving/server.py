@@ -16,6 +16,7 @@ from discover.records.recording import ChildRun
 from discover.records.report import Device, MemoryReading, Report
 from discover.serving.address import Address
 from discover.serving.audit import audit_memory
+from discover.serving.claims import Claim
 from discover.serving.dry_run import Build
 from discover.serving.load_log import LoadLog
 from discover.serving.request import Request, load_environment, without
@@ -48,8 +49,8 @@ class Launch:
         self.ended = anyio.Event()
         self.ending = ChildRun("stopped")
 
-    async def run(self, build: Build) -> None:
-        """Runs until the server exits or this is cancelled."""
+    async def run(self, build: Build, claim: Claim) -> None:
+        """Runs until the server exits or this is cancelled, and then ends `claim`."""
         flags = without(self._request.flags(self._spec, self.fit.tensor_split), "--host", "--port")
         argv = [self._spec.argv[0], *build.log_flags]
         argv += ["--fit", "off"] if build.has_dry_run else []  # or it may shrink things in silence
@@ -60,6 +61,7 @@ class Launch:
                 command, self._log.hear, anyio.CancelScope(), self._started
             )
         finally:
+            claim.bytes_by_id.clear()
             self.ended.set()
 
     async def until_ready(self, progress: Callable[[int], object]) -> None:

@@ -21,21 +21,22 @@ class Heartbeat:
             raise InputError(f"the interval must be a positive number of seconds, not {interval!r}")
         self._sensors = sensors
         self._interval = interval
-        self._first_tick: float | None = None
+        self._due: float | None = None
 
     def __aiter__(self) -> "Heartbeat":
         return self
 
     async def __anext__(self) -> list[Sample]:
         now = anyio.current_time()
-        if self._first_tick is None:
-            self._first_tick = now
+        if self._due is None:
+            self._due = now
         else:
             # Ticks keep to the first one's grid, so they never drift; missed ones are skipped.
-            await anyio.sleep(self._interval - (now - self._first_tick) % self._interval)
+            self._due += self._interval * (max(now - self._due, 0) // self._interval + 1)
+            await anyio.sleep(self._due - now)
         measured_at = datetime.now(UTC)
         samples = []
-        for position, gauges in enumerate(await self._sensors.gauges()):
+        for position, gauges in await self._sensors.gauges():
             if all(figure is None for figure in gauges[2:]):
                 log("DEBUG", f"skipping {gauges.device_id}, which gave no figures")
                 continue

@@ -33,14 +33,14 @@ class _Lane:
     def is_stuck(self) -> bool:
         return self._running.locked() and not self._turn.locked()
 
-    async def call(self, function: Callable[[], T]) -> T | None:
+    async def call(self, function: Callable[[], T], patience: float = PATIENCE) -> T | None:
         """None if there is no answer in time."""
 
         def run() -> T:
             with self._running:
                 return function()
 
-        with anyio.move_on_after(PATIENCE):
+        with anyio.move_on_after(patience):
             async with self._turn:
                 while self._running.locked():  # by a call that was abandoned
                     await anyio.sleep(0.01)
@@ -58,9 +58,9 @@ class Sensors:
         self._has_amd = True
         self._warned = False
 
-    async def machine(self) -> Machine:
-        """Look for cards afresh."""
-        await self._nvml_lane.call(self._find_nvidia)
+    async def machine(self, patience: float) -> Machine:
+        """Look for cards afresh, waiting `patience` seconds at most for NVML."""
+        await self._nvml_lane.call(self._find_nvidia, patience)
         return await self._amd_lane.call(self._read_machine) or Machine(nvml=self.nvml)
 
     async def readings(self) -> Readings:
@@ -70,13 +70,15 @@ class Sensors:
         # Host memory comes from procfs, which never waits for a device.
         return Readings(measured_at, self._host.read(), nvidia, vram, gtt)
 
-    async def gauges(self) -> list[Gauges]:
+    async def gauges(self) -> list[tuple[int, Gauges]]:
+        """Each card with its position: NVIDIA's in NVML's order, then AMD's."""
         nvidia = await self._ask_nvml(self._nvml.gauges) or []
         if not self._warned and (self.nvml is None or not self.nvml.cards):
             self._warned = True
             why = (self.nvml.error or "it shows no cards") if self.nvml else "it is not installed"
             log("WARNING", f"the heartbeat has no NVIDIA figures: NVML is unavailable ({why})")
-        return nvidia + (await self._ask_amd(self._amd.gauges) or [])
+        amd = await self._ask_amd(self._amd.gauges) or []
+        return [*enumerate(nvidia), *enumerate(amd, len(self.nvml.cards) if self.nvml else 0)]
 
     async def aclose(self) -> None:
         if not self._nvml_lane.is_stuck:
