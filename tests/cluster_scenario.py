@@ -1,0 +1,107 @@
+"""Drives a two-node Ray cluster, and prints what each scan gave. test_cluster.py runs it.
+
+Ray contacts outside addresses when it starts, so this refuses to run unless it is in a network
+namespace that has nothing but loopback.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.helpers import COMMAND, examples
+from tests.simulated.machine import HANG, Machine
+
+assert [name for _, name in socket.if_nameindex()] == ["lo"]
+
+import ray
+from ray.cluster_utils import Cluster
+
+import discover
+
+driver, bundle, folder = map(Path, sys.argv[1:])
+results = {}
+
+
+def command(*words):
+    done = subprocess.run(
+        [*COMMAND, "cluster", "--lib-dir", bundle, *words], capture_output=True, text=True
+    )
+    return {"status": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
+
+
+async def scan(**options):
+    nodes = await discover.cluster.scan_cluster(lib_dirs=[bundle], cache=False, **options)
+    return {roles[node.node_id]: node.model_dump(mode="json") for node in nodes}
+
+
+def add_node(role, env, **options):
+    before = dict(os.environ)
+    os.environ.update(env)
+    node = cluster.add_node(num_cpus=1, object_store_memory=80 << 20, **options)
+    os.environ.clear()
+    os.environ.update(before)
+    roles[node.node_id] = role
+    return node
+
+
+@ray.remote(num_cpus=1, num_gpus=1)
+class Occupant:
+    def ready(self):
+        return True
+
+
+async def scan_while_killing(node, machine):
+    machine.state.starts = 0
+    pending = asyncio.create_task(scan())
+    while not machine.state.starts:
+        await asyncio.sleep(0.01)
+    await asyncio.to_thread(cluster.remove_node, node, allow_graceful=False)
+    return await pending
+
+
+with tempfile.TemporaryDirectory(dir="/tmp") as short:  # Ray's socket paths must be short
+    os.environ |= {"RAY_TMPDIR": short, "RAY_USAGE_STATS_ENABLED": "0"}
+    results["no cluster"] = command()
+    results["dead address"] = command("--address", "127.0.0.1:9")
+
+    cluster, roles = Cluster(), {}
+    pair, single = (Machine(name, folder / name, driver) for name in ("pair", "single"))
+    masking = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}  # as older releases of Ray do by default
+    add_node("head", pair.env | masking, num_gpus=1, include_dashboard=False)
+    worker = add_node("worker", single.env | masking, num_gpus=1)
+    results["table"] = command("--address", cluster.address)
+    results["json"] = command("--address", cluster.address, "--json")
+
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    results["examples"] = [
+        subprocess.check_output(
+            [program, "-c", code.replace("/opt/cuda_v12", str(bundle / "cuda_v12"))],
+            env=os.environ | {"RAY_ADDRESS": cluster.address, "PATH": path},
+            text=True,
+        )
+        for language, program in (("python", sys.executable), ("sh", "sh"))
+        for code in examples(language, cluster=True)
+    ]
+
+    ray.init(cluster.address, log_to_driver=False)
+    occupants = [Occupant.remote() for _ in range(2)]
+    ray.get([each.ready.remote() for each in occupants])
+    results["full"] = asyncio.run(scan())
+
+    single.break_call("cuInit", HANG)
+    results["slow"] = asyncio.run(scan(timeout=4))
+    results["killed"] = asyncio.run(scan_while_killing(worker, single))
+
+    (folder / "bare").mkdir()
+    (folder / "bare" / "sitecustomize.py").write_text("import sys; sys.modules['discover'] = None")
+    add_node("bare", {"PYTHONPATH": str(folder / "bare")}, num_gpus=0)
+    results["later"] = asyncio.run(scan())
+    ray.shutdown()
+    cluster.shutdown()
+
+(folder / "results.json").write_text(json.dumps(results))

@@ -1,0 +1,212 @@
+import asyncio
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+from unittest.mock import Mock
+
+import anyio
+import psutil
+import pytest
+
+import discover
+from discover.gather import probe
+from discover.gather.guard import WindowsGuard
+from tests.helpers import (
+    COMMAND,
+    GOOD_LIST,
+    cli,
+    codes,
+    names,
+    processes_of_this_test,
+    start_cli,
+    wait_for,
+)
+
+STARTS_WELL = '[ -z "$LISTING" ] && echo system_info: >&2 && exec sleep 100\n'
+
+
+def capped_memory():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_DATA, (300 << 20, 300 << 20))
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "words"),
+    [
+        ("exec sleep 100", "timeout", "did not answer"),
+        ("trap '' TERM; sleep 100 & wait", "timeout", "did not answer"),
+        (
+            "echo 'fatal error: boom' >&2; kill -SEGV $$",
+            "server_failed",
+            "SIGSEGV: fatal error: boom",
+        ),
+        ("exit 7", "server_failed", "status 7"),
+        ("exit 0", "server_failed", "never printed a device list"),
+        ("exec yes $(seq -s x 300)", "server_failed", "without end"),
+        ("exec yes >&2", None, ""),
+        ("exec cat /dev/zero", "server_failed", "without end"),
+        ("exec cat /dev/urandom >&2", None, ""),
+    ],
+)
+def test_a_broken_server_ends_in_a_clear_problem(script, code, words, fake_server):
+    options = ["--llama-server", fake_server(script), "--json", "--timeout", 2]
+    done = cli(*options, status=1, preexec_fn=capped_memory)
+    problem = json.loads(done.stdout)["problems"][0]
+    assert problem["code"] in ([code] if code else ["timeout", "server_failed"])
+    assert words in problem["message"]
+    assert processes_of_this_test() == []
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("grandchild", ["sleep 100 &", "setsid sleep 100 & sleep 0.2"])
+async def test_a_grandchild_holding_the_pipes_is_killed(grandchild, fake_server):
+    report = await discover.scan(
+        llama_server=fake_server(f"{STARTS_WELL}{grandchild}\n{GOOD_LIST}")
+    )
+    assert (names(report), report.problems) == (["SYCL0"], [])
+    wait_for(lambda: not processes_of_this_test())
+
+
+@pytest.mark.asyncio
+async def test_the_list_is_found_after_much_noise(fake_server):
+    noise = "seq 100000; printf '\\377\\376\\n'; head -c 3000000 /dev/zero; echo"
+    report = await discover.scan(llama_server=fake_server(f"{STARTS_WELL}{noise}\n{GOOD_LIST}"))
+    assert names(report) == ["SYCL0"]
+
+
+@pytest.mark.asyncio
+async def test_a_start_that_never_prints_system_info_is_left_behind(fake_server):
+    server = fake_server(f'[ -z "$LISTING" ] && exec sleep 1000\n{GOOD_LIST}')
+    with anyio.fail_after(60):
+        report = await discover.scan(llama_server=server, timeout=900)
+    assert (names(report), codes(report.problems)) == (["SYCL0"], ["timeout"])
+
+
+@pytest.mark.asyncio
+async def test_a_file_that_is_no_program_is_reported(tmp_path):
+    (server := tmp_path / "llama-server").write_bytes(b"\x00junk")
+    server.chmod(0o755)
+    with pytest.raises(discover.DiscoveryError, match="could not be started: Exec format error"):
+        await discover.scan(llama_server=server)
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize(
+    "garbage", ["junk", 'finding: ["devices", 7]', 'finding: ["hip.cards", 1]']
+)
+async def test_a_probe_that_prints_garbage_costs_only_detail(
+    garbage, fake_server, tmp_path, monkeypatch
+):
+    (script := tmp_path / "probe.py").write_text(f"print({garbage!r})")
+    monkeypatch.setattr(probe, "__file__", str(script))
+    report = await discover.scan(llama_server=fake_server(STARTS_WELL + GOOD_LIST))
+    assert (names(report), codes(report.problems)) == (["SYCL0"], ["probe_failed"])
+
+
+@pytest.mark.asyncio
+async def test_children_are_isolated(fake_server, tmp_path, monkeypatch):
+    for name in ("LLAMA_ARG_MODEL", "LLAMA_LOG_FILE", "AIP_MODE", "HF_TOKEN", "LLAMA_API_KEY"):
+        monkeypatch.setenv(name, "the-users")
+    seen = tmp_path / "seen"
+    server = fake_server(
+        f'[ -z "$LISTING" ] && (echo "$*"; ls -A; env) > {seen}\n{STARTS_WELL}{GOOD_LIST}'
+    )
+    await discover.scan(llama_server=server)
+    flags, *lines = seen.read_text().splitlines()
+    env = dict(line.split("=", 1) for line in lines if "=" in line)
+    assert flags == "--verbose --offline --no-webui --host 127.0.0.1 --port 0"
+    assert "=" in lines[0]  # `ls` printed nothing
+    assert env["PWD"] == env["XDG_CONFIG_HOME"] == env["LLAMA_CACHE"] != os.getcwd()
+    assert "the-users" not in env.values()
+    assert len(env["LLAMA_API_KEY"]) == 32
+
+
+@pytest.mark.asyncio
+async def test_metal_is_retried_without_its_tensor_api(fake_server):
+    failure = "error: Input types must match cooperative tensor types"
+    server = fake_server(
+        f'[ -z "$GGML_METAL_TENSOR_DISABLE" ] && echo "{failure}" >&2 && exit 1\n{STARTS_WELL}'
+        'echo "Available devices:"; echo "  MTL0: Apple M5 (16000 MiB, 15000 MiB free)"'
+    )
+    report = await discover.scan(llama_server=server)
+    assert discover.launch_spec(report, "MTL0").env["GGML_METAL_TENSOR_DISABLE"] == "1"
+
+
+@pytest.mark.asyncio
+async def test_a_full_disk_does_not_stop_a_scan(fake_server, monkeypatch):
+    monkeypatch.setattr(
+        "tempfile.mkdtemp", Mock(side_effect=OSError(28, "No space left on device"))
+    )
+    assert names(await discover.scan(llama_server=fake_server(STARTS_WELL + GOOD_LIST))) == [
+        "SYCL0"
+    ]
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("native", [True, False])
+async def test_cancellation_at_any_moment_leaves_nothing(native, fake_server):
+    server = fake_server("sleep 100 & wait")
+
+    async def scan(scope):
+        with scope:
+            await discover.scan(llama_server=server)
+
+    descriptors = psutil.Process().num_fds()
+    for turns in range(0, 150, 3):
+        task = asyncio.create_task(scan(scope := anyio.CancelScope()))
+        for _ in range(turns):
+            await asyncio.sleep(0.0002)
+        task.cancel() if native else scope.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() or task.result() is None
+        assert psutil.Process().children() == []
+    wait_for(lambda: not processes_of_this_test())
+    assert psutil.Process().num_fds() == descriptors
+
+
+@pytest.mark.parametrize("number", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("processes", [2, 5], ids=["at the first child", "with grandchildren"])
+def test_nothing_outlives_us(number, processes, fake_server):
+    number = getattr(signal, number)
+    with start_cli("--llama-server", fake_server("sleep 100 & wait")) as command:
+        wait_for(lambda: len(processes_of_this_test()) >= processes)
+        command.send_signal(number)
+        assert command.communicate() == ("", "")
+    assert command.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    wait_for(lambda: not processes_of_this_test())
+    wait_for(lambda: not list(Path(os.environ["TMPDIR"]).iterdir()))
+
+
+@pytest.mark.parametrize("words", [[], ["--json"], ["watch", "--json"], ["watch"]])
+def test_a_closed_pipe_ends_a_command_quietly(words, simulate, bundle):
+    simulate("single")
+    reader, writer = os.pipe()
+    os.close(reader)
+    options = [] if "watch" in words else ["--lib-dir", bundle]
+    done = subprocess.run([*COMMAND, *words, *options], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_full_stdout_is_one_message(fake_server):
+    with open("/dev/full", "w") as full:
+        pipes = {"capture_output": False, "stdout": full, "stderr": subprocess.PIPE}
+        done = cli("--llama-server", fake_server(GOOD_LIST), status=1, **pipes)
+    assert done.stderr == "error: No space left on device\n"
+
+
+def test_windows_children_join_a_job_that_dies_with_us():
+    kernel32 = Mock(**{"CreateJobObjectW.return_value": 11, "OpenProcess.return_value": 22})
+    guard = WindowsGuard(kernel32)
+    _, information_class, limits, size = kernel32.SetInformationJobObject.call_args.args
+    assert (information_class, size, limits.raw[16:20]) == (9, 144, b"\x00\x20\x00\x00")
+    guard.adopt(4321)
+    assert kernel32.OpenProcess.call_args.args[2] == 4321
+    assert [handle.value for handle in kernel32.AssignProcessToJobObject.call_args.args] == [11, 22]
+    guard.kill_all()
+    guard.close(strays=False)
+    assert kernel32.TerminateJobObject.call_args.args[0].value == 11
+    assert [call.args[0].value for call in kernel32.CloseHandle.call_args_list] == [22, 11]

@@ -1,0 +1,286 @@
+"""Merging and explaining, on composed evidence."""
+
+from dataclasses import replace
+
+import pytest
+
+import discover
+from discover.records.recording import (
+    Card,
+    ChildRun,
+    Driver,
+    GgmlDevice,
+    Memory,
+    PciCard,
+    Readings,
+    VariantRun,
+)
+from discover.records.values import Version
+from tests.helpers import GIB, MIB, codes, names, rejections
+from tests.interpret.compose import library, report, run
+
+RTX = "NVIDIA GeForce RTX 4090"
+FIRST, SECOND = (
+    Card(RTX, f"GPU-{n}", f"0000:0{n}:00.0", 24000 * MIB, compute_capability=Version(8, 9))
+    for n in (1, 2)
+)
+RADEON = Card(pci_id="0000:03:00.0", total_bytes=16000 * MIB, gfx_target="gfx1100")
+ON_BUS = PciCard(FIRST.pci_id, 0x10DE, "nvidia")
+AMD_ON_BUS = PciCard(RADEON.pci_id, 0x1002, "amdgpu")
+ARCHS = {"CUDA": {"ARCHS": "890"}}
+
+
+def vulkan(index, description, mib, pci_id=None, kind="gpu"):
+    return GgmlDevice(f"Vulkan{index}", description, kind, pci_id, Memory(mib * MIB, 0))
+
+
+def test_an_address_outranks_a_name_when_pairing():
+    result = report(
+        run(
+            *[("CUDA0", RTX, 24000), ("Vulkan0", RTX, 24000), ("Vulkan1", RTX, 24000)],
+            cuda=Driver((SECOND,)),
+            devices=(vulkan(0, RTX, 24000, FIRST.pci_id), vulkan(1, RTX, 24000, SECOND.pci_id)),
+        )
+    )
+    assert rejections(result) == [("Vulkan1", "duplicate")]
+
+
+def test_names_pair_one_to_one_and_only_with_similar_memory():
+    rows = [("CUDA0", RTX, 24000), ("Vulkan0", RTX, 48000)]
+    result = report(run(*rows, ("Vulkan1", RTX, 24500), ("Vulkan2", RTX, 24500)))
+    assert names(result) == ["CUDA0", "Vulkan0", "Vulkan2"]
+
+
+def test_a_card_that_cuda_rejects_is_kept_through_vulkan():
+    rows = [("CUDA0", RTX, 24000), ("Vulkan0", RTX, 24000)]
+    result = report(run(*rows, cuda=Driver((FIRST,)), features={"CUDA": {"ARCHS": "1200"}}))
+    assert names(result) == ["Vulkan0"]
+    assert rejections(result) == [("CUDA0", "cuda_arch_unsupported")]
+
+
+@pytest.mark.parametrize("with_addresses", [True, False])
+def test_a_masked_card_stays_hidden_through_vulkan(with_addresses):
+    probed = (vulkan(0, RTX, 24000, FIRST.pci_id), vulkan(1, RTX, 24000, SECOND.pci_id))
+    result = report(
+        run(
+            *[("CUDA0", RTX, 24000), ("Vulkan0", RTX, 24000), ("Vulkan1", RTX, 24000)],
+            cuda=Driver((FIRST,)),
+            features=ARCHS,
+            devices=probed if with_addresses else (),
+        ),
+        environment={"CUDA_VISIBLE_DEVICES": "0"},
+        nvml=Driver((FIRST, SECOND)),
+    )
+    assert names(result) == ["CUDA0"]
+    assert rejections(result) == [("Vulkan0", "duplicate"), ("Vulkan1", "hidden_by_mask")]
+    assert result.problems == []
+
+
+@pytest.mark.parametrize(
+    ("mask", "kept"), [("ROCR_VISIBLE_DEVICES", []), ("CUDA_VISIBLE_DEVICES", ["Vulkan0"])]
+)
+def test_only_amds_own_masks_hide_a_radeon_from_a_vulkan_build(mask, kept):
+    listing = run(
+        ("Vulkan0", "AMD Radeon", 16000), devices=(vulkan(0, "AMD Radeon", 16000, RADEON.pci_id),)
+    )
+    assert names(report(listing, environment={mask: "-1"}, amd_cards=(RADEON,))) == kept
+
+
+def test_the_vulkan_mask_explains_a_missing_card():
+    result = report(
+        run(),
+        builtin=[library("Vulkan")],
+        environment={"GGML_VK_VISIBLE_DEVICES": ""},
+        amd_cards=(RADEON,),
+    )
+    assert rejections(result) == [(RADEON.pci_id, "hidden_by_mask")]
+
+
+def test_the_probe_outranks_the_log_but_only_if_it_agrees_on_the_card():
+    header = ["ggml_cuda_init: found 1 CUDA devices:", f"  Device 0: {RTX}, compute capability 7.5"]
+    for probed, expected in ((FIRST, (8, 9)), (replace(FIRST, name="Other"), (7, 5))):
+        result = report(run(("CUDA0", RTX, 24000), stderr=header, cuda=Driver((probed,))))
+        assert result.devices[0].compute_capability == expected
+
+
+def test_a_vulkan_row_joins_the_probe_only_with_similar_memory():
+    probed = (vulkan(0, "Arc", 8000, "0000:09:00.0"),)
+    assert report(run(("Vulkan0", "Arc", 8100), devices=probed)).devices[0].pci_id
+    assert report(run(("Vulkan0", "Arc", 16000), devices=probed)).devices[0].pci_id is None
+
+
+def test_nvml_is_never_joined_by_position():
+    readings = Readings(nvml={"GPU-1": Memory(24 * GIB, GIB)})
+    result = report(run(("CUDA0", RTX, 24000)), nvml=Driver((FIRST,)), readings=readings)
+    assert (result.devices[0].uuid, result.devices[0].memory_source) == (None, "llama-server")
+    assert "backend_failed" not in codes(result.problems)  # nor is the card reported missing
+
+
+def test_gpu_type_shows_a_device_discrete_only_on_vulkan():
+    probed = (
+        GgmlDevice("SYCL0", "A", "gpu"),
+        vulkan(0, "B", 900),
+        vulkan(1, "C", 900, kind="igpu"),
+    )
+    rows = [("Vulkan1", "C", 900), ("SYCL0", "A", 900), ("Vulkan0", "B", 900)]
+    result = report(run(*rows, devices=probed))
+    assert [(d.name, d.integrated) for d in result.devices] == [
+        ("SYCL0", None),
+        ("Vulkan0", False),
+        ("Vulkan1", True),
+    ]
+
+
+def test_a_small_device_count_hides_cards():
+    result = report(
+        run(("CUDA0", RTX, 24000), cuda=Driver((FIRST, SECOND)), features=ARCHS),
+        environment={"GGML_CUDA_DEVICES": "1"},
+        nvml=Driver((FIRST, SECOND)),
+    )
+    assert (rejections(result), result.problems) == ([(SECOND.pci_id, "hidden_by_mask")], [])
+
+
+@pytest.mark.parametrize(
+    ("function", "busy"),
+    [("ggml_backend_cuda_device_get_memory", "GPU-1"), ("ggml_cuda_set_device", "GPU-2")],
+)
+def test_without_nvml_the_abort_itself_names_the_full_card(function, busy):
+    probed = tuple(GgmlDevice(f"CUDA{i}", RTX, "gpu") for i in range(2))
+    said = ("CUDA error: out of memory", f"  current device: 0, in function {function} at x.cu:1")
+    aborted = replace(
+        run(cuda=Driver((FIRST, SECOND)), features=ARCHS, devices=probed),
+        listing=ChildRun("exited", -6, stderr=said),
+    )
+    result = report(aborted)
+    assert [(d.total_bytes, d.free_bytes) for d in result.devices] == [(24000 * MIB, None)] * 2
+    assert [(each.code, each.device_id) for each in result.problems] == [("device_busy", busy)]
+
+
+def test_virtual_cuda_devices_share_their_card():
+    rows = [(f"CUDA{i}", f"{RTX} (dev p0/v{i})", 12000) for i in range(2)]
+    result = report(
+        run(*rows, cuda=Driver((FIRST,)), features=ARCHS),
+        environment={"GGML_CUDA_DEVICES": "2"},
+        nvml=Driver((FIRST,)),
+        readings=Readings(nvml={"GPU-1": Memory(24 * GIB, 10 * GIB)}),
+    )
+    assert [(d.id, d.free_bytes) for d in result.devices] == [
+        ("GPU-1-v0", 5 * GIB),
+        ("GPU-1-v1", 5 * GIB),
+    ]
+    spec = discover.launch_spec(result, "CUDA1")
+    assert (spec.argv[-1], spec.env["GGML_CUDA_DEVICES"]) == ("CUDA1", "2")
+    assert "CUDA_VISIBLE_DEVICES" not in spec.env
+
+
+@pytest.mark.parametrize(("listed_mib", "free_gib"), [(2048, 1), (16384, 6), (18432, 7)])
+def test_an_apu_is_read_from_the_pool_that_its_backend_uses(listed_mib, free_gib):
+    apu = replace(RADEON, name="APU", integrated=True)
+    readings = Readings(
+        host=Memory(32 * GIB, 6 * GIB),
+        amd_vram={apu.pci_id: Memory(2 * GIB, GIB)},
+        amd_gtt={apu.pci_id: Memory(16 * GIB, 15 * GIB)},
+    )
+    listing = run(("ROCm0", "APU", listed_mib), hip=Driver((apu,)))
+    (device,) = report(listing, amd_cards=(apu,), readings=readings).devices
+    assert (device.memory_source, device.free_bytes) == ("amdgpu", free_gib * GIB)
+
+
+def test_a_jetson_is_one_device_with_host_memory():
+    orin = Card("Orin", "GPU-7", "0000:00:00.0", integrated=True, compute_capability=Version(8, 7))
+    rows = [("CUDA0", "Orin", 30000), ("Vulkan0", "NVIDIA Tegra Orin (nvgpu)", 15000)]
+    listing = run(*rows, cuda=Driver((orin,)), features={"CUDA": {"ARCHS": "870"}})
+    result = report(listing, readings=Readings(host=Memory(30 * GIB, 9 * GIB)), jetpack=6)
+    assert [(d.name, d.memory_source, d.free_bytes) for d in result.devices] == [
+        ("CUDA0", "host", 9 * GIB)
+    ]
+    assert result.problems == []
+
+
+@pytest.mark.parametrize(
+    ("backend", "machine", "expected"),
+    [
+        (None, {"pci_cards": (PciCard("0000:01:00.0", 0x1A03, "ast"),)}, []),
+        (None, {"pci_cards": (ON_BUS,), "nvml": Driver((FIRST,))}, ["backend_missing"]),
+        ("CUDA", {"amd_cards": (RADEON,)}, ["backend_missing"]),
+        ("CUDA", {"pci_cards": (replace(ON_BUS, driver="nouveau"),)}, ["driver_missing"]),
+        ("CUDA", {"pci_cards": (ON_BUS,)}, ["driver_missing"]),
+        ("CUDA", {"pci_cards": (ON_BUS,), "in_container": True}, ["container_without_gpus"]),
+        ("ROCm", {"pci_cards": (AMD_ON_BUS,), "in_container": True}, ["container_without_gpus"]),
+        (
+            "ROCm",
+            {"amd_cards": (RADEON,), "device_files": {"/dev/kfd": False}},
+            ["permission_denied"],
+        ),
+        (
+            "Vulkan",
+            {"amd_cards": (RADEON,), "device_files": {"/dev/dri/renderD128": False}},
+            ["permission_denied"],
+        ),
+        ("Vulkan", {"amd_cards": (RADEON,)}, ["backend_failed"]),
+    ],
+)
+def test_an_unlisted_card_is_explained(backend, machine, expected):
+    result = report(run(), builtin=[library(backend)] if backend else [], **machine)
+    assert codes(result.problems) == expected
+
+
+def test_permission_is_reported_even_when_vulkan_keeps_the_card():
+    result = report(
+        run(
+            ("Vulkan0", "AMD Radeon", 16000),
+            devices=(vulkan(0, "AMD Radeon", 16000, RADEON.pci_id),),
+        ),
+        builtin=[library("ROCm"), library("Vulkan")],
+        amd_cards=(RADEON,),
+        device_files={"/dev/kfd": False},
+    )
+    assert (names(result), codes(result.problems)) == (["Vulkan0"], ["permission_denied"])
+
+
+@pytest.mark.parametrize(
+    ("pci_cards", "expected"),
+    [((), []), (None, ["backend_failed"]), ((AMD_ON_BUS,), ["backend_failed"])],
+)
+def test_a_failed_backend_matters_unless_the_bus_shows_no_such_card(pci_cards, expected):
+    failure = "ggml_cuda_init: failed to initialize ROCm: no ROCm-capable device is detected"
+    assert codes(report(run(stderr=[failure]), pci_cards=pci_cards).problems) == expected
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "words"),
+    [
+        (ChildRun("exited", 0xC0000135), "library_missing", "0xC0000135 (a DLL was not found)"),
+        (ChildRun("exited", -4), "server_failed", "SIGILL"),
+        (
+            ChildRun("exited", 1, stderr=("using config file: /etc/x.ini",)),
+            "config_file",
+            "/etc/x.ini",
+        ),
+    ],
+)
+def test_a_failed_listing_is_decoded(ending, code, words):
+    with pytest.raises(discover.DiscoveryError) as raised:
+        report(VariantRun(listing=ending))
+    assert any(each.code == code and words in each.message for each in raised.value.problems)
+
+
+def test_devices_of_two_plug_ins_cannot_share_a_process():
+    runs = [
+        run(
+            (f"{backend}0", backend, 900),
+            variant=library(backend, f"/o/{backend}", needs_backend_path=True),
+        )
+        for backend in ("CUDA", "Vulkan")
+    ]
+    with pytest.raises(discover.InputError, match="CUDA0 and Vulkan0 cannot share a process"):
+        discover.launch_spec(report(*runs), ["CUDA0", "Vulkan0"])
+
+
+@pytest.mark.parametrize(
+    ("platform", "variable", "expected"),
+    [("win32", "PATH", "/llama;old"), ("darwin", "DYLD_LIBRARY_PATH", "/llama:old")],
+)
+def test_launches_use_the_recorded_platforms_loader(platform, variable, expected):
+    result = report(run(("SYCL0", "Arc", 900)), platform=platform, environment={variable: "old"})
+    assert discover.launch_spec(result, "SYCL0").env[variable] == expected

@@ -1,0 +1,134 @@
+"""Seeded by default. For a long random run: pytest --hypothesis-profile long THIS_FILE."""
+
+import io
+import json
+import struct
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+import discover
+from discover.cli import tables
+from discover.gather.documents import parse_recording
+from discover.gather.replay import replay_stream
+from discover.interpret.fatbin import read_fatbin
+from discover.interpret.lines import MAX_LINE, Lines
+from discover.interpret.report import interpret
+from discover.serving.model import read_model
+from tests.helpers import FIXTURES
+
+LINES = sorted(
+    {line for log in FIXTURES.glob("logs/*.log") for line in log.read_text().splitlines()}
+)
+RECORDINGS = [path.read_text() for path in sorted(FIXTURES.glob("recordings/*.json"))]
+ODD_TEXT = st.text(max_size=12) | st.sampled_from(
+    ["9" * 30, "٣", "²", "0", ": ", '{"msg": "', "\\ud800"]
+)
+JSON_VALUES = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    ODD_TEXT,
+    st.sampled_from([[], {}, "", 0, "CUDA", "gfx"]),
+)
+
+
+@st.composite
+def damaged_lines(draw):
+    line = draw(st.sampled_from(LINES))
+    at = draw(st.integers(0, len(line)))
+    return line[:at] + draw(ODD_TEXT) + line[at + draw(st.integers(0, 4)) :]
+
+
+def replay_and_show(data):
+    """Anything but our own errors fails the test."""
+    with tempfile.TemporaryFile() as file, suppress(discover.DiscoveryError):
+        file.write(data)
+        file.seek(0)
+        report = replay_stream(file, "input")
+        assert discover.Report.model_validate_json(report.model_dump_json()) == report
+        tables.show(tables.report_view(report))
+        discover.launch_spec(report, report.devices)
+
+
+@given(st.binary())
+def test_any_bytes_raise_only_our_errors(data):
+    replay_and_show(data)
+
+
+@given(st.lists(st.sampled_from(LINES) | damaged_lines(), max_size=12))
+def test_any_damaged_log_raises_only_our_errors(lines):
+    replay_and_show("\n".join(lines).encode())
+
+
+@given(st.sampled_from(RECORDINGS), st.data())
+def test_any_damaged_recording_raises_only_our_errors(text, data):
+    def slots(node):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield node, key
+            if isinstance(node[key], dict | list):
+                yield from slots(node[key])
+
+    document = json.loads(text)
+    everywhere = list(slots(document))
+    for at in data.draw(st.lists(st.integers(0, len(everywhere) - 1), min_size=1, max_size=3)):
+        node, key = everywhere[at]
+        node[key] = data.draw(JSON_VALUES)
+    replay_and_show(json.dumps(document).encode())
+
+
+@given(st.binary(max_size=300), st.integers(0, 300), st.integers(0, 1 << 64))
+def test_any_fatbin_gives_a_list(body, size, end):
+    data = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, size) + body
+    assert isinstance(read_fatbin(io.BytesIO(data), 0, end), tuple)
+
+
+@given(
+    st.integers(0, 3),
+    st.integers(0, 3),
+    st.lists(st.integers(0, 13) | st.integers(0, (1 << 32) - 1)),
+)
+def test_any_model_header_raises_only_our_errors(tensors, keys, words):
+    with tempfile.NamedTemporaryFile() as file, suppress(discover.InputError):
+        file.write(b"GGUF" + struct.pack(f"<IQQ{len(words)}I", 3, tensors, keys, *words))
+        file.flush()
+        assert read_model(file.name).file_bytes == file.tell()
+
+
+@given(
+    st.lists(st.binary(max_size=8) | st.sampled_from([b"\r\n", "é€".encode(), b"x" * MAX_LINE])),
+    st.integers(1, 3000),
+)
+def test_chunking_never_changes_the_lines(pieces, size):
+    def split(chunks):
+        lines = Lines()
+        return [line for chunk in (*filter(None, chunks), b"") for line in lines.feed(chunk)]
+
+    data = b"".join(pieces)
+    assert split(data[at : at + size] for at in range(0, len(data), size)) == split([data])
+
+
+@given(st.sampled_from(RECORDINGS), st.randoms())
+def test_reordering_independent_evidence_never_changes_a_report(text, random):
+    def shuffled(items):
+        return tuple(random.sample(list(items), len(items)))
+
+    original = parse_recording(text)
+    runs = [
+        replace(run, findings=replace(run.findings, devices=shuffled(run.findings.devices)))
+        if run.listing.succeeded  # or else the probe's order is the server's
+        else run
+        for run in shuffled(original.runs)
+    ]
+    reordered = replace(
+        original,
+        runs=tuple(runs),
+        installation=replace(
+            original.installation, variants=shuffled(original.installation.variants)
+        ),
+        readings=replace(original.readings, nvml=dict(shuffled(original.readings.nvml.items()))),
+    )
+    assert interpret(reordered) == interpret(original)

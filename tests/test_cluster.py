@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import discover
+from tests.simulated.parts import ROOT
+
+# With its own process namespace too, nothing of Ray's can outlive the scenario.
+ISOLATED = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
+
+
+@pytest.fixture(scope="module")
+def results(driver, bundle, tmp_path_factory):
+    loopback_only = [*ISOLATED, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    if subprocess.run(["env", *loopback_only, "true"], capture_output=True).returncode:
+        pytest.skip("Ray may only start in a network namespace, which needs unshare and ip")
+    folder = tmp_path_factory.mktemp("cluster")
+    scenario = [sys.executable, "-m", "tests.cluster_scenario", driver, bundle, folder]
+    subprocess.run([*loopback_only, *scenario], cwd=ROOT, check=True, timeout=400)
+    return json.loads((folder / "results.json").read_text())
+
+
+def summary(nodes):
+    return {
+        role: (len(node["report"]["devices"]), *{p["code"] for p in node["report"]["problems"]})
+        for role, node in nodes.items()
+    }
+
+
+def test_a_full_cluster_shows_each_nodes_own_cards(results):
+    assert summary(results["full"]) == {"head": (2,), "worker": (1,)}
+
+
+def test_the_command_groups_devices_by_node(results):
+    assert results["table"]["status"] == 0
+    assert (
+        results["table"]["stdout"].count("  node ")
+        == results["table"]["stdout"].count("CUDA0")
+        == 2
+    )
+    assert sorted(len(n["report"]["devices"]) for n in json.loads(results["json"]["stdout"])) == [
+        1,
+        2,
+    ]
+
+
+def test_the_manuals_examples_run(results):
+    assert [output.count("CUDA0") for output in results["examples"]] == [2, 2]
+
+
+def test_a_slow_node_does_not_cost_the_others(results):
+    assert summary(results["slow"]) == {"head": (2,), "worker": (0, "timeout")}
+
+
+def test_a_node_killed_mid_scan_does_not_cost_the_others(results):
+    assert summary(results["killed"]) == {"head": (2,), "worker": (0, "node_failed")}
+
+
+def test_dead_nodes_and_nodes_without_the_package_are_explained(results):
+    nodes = results["later"]
+    assert summary(nodes) == {
+        "head": (2,),
+        "worker": (0, "node_failed"),
+        "bare": (0, "node_failed"),
+    }
+    assert "Install llama-discover" in nodes["bare"]["report"]["problems"][0]["fix"]
+
+
+@pytest.mark.parametrize("case", ["no cluster", "dead address"])
+def test_no_cluster_says_what_to_do(case, results):
+    assert results[case]["status"] == 1
+    assert "ray start --head" in results[case]["stderr"]
+    assert "Traceback" not in results[case]["stderr"]
+
+
+@pytest.mark.asyncio
+async def test_no_ray_says_what_to_do(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(discover.DiscoveryError, match="`ray` extra"):
+        await discover.cluster.scan_cluster()
