@@ -15,4 +15,5 @@ console.print(report_view(discover.replay(ROOT / "fixtures/recordings/workstatio
 svg = console.export_svg(title="llama-discover (simulated driver)", unique_id="scan")
 # Without the web fonts, viewing the picture fetches nothing.
 start, end = svg.index("@font-face"), svg.index(".scan-matrix")
-(ROOT / "docs/scan.svg").write_text(svg[:start] + svg[end:])
+svg = svg[:start] + svg[end:]
+(ROOT / "docs/scan.svg").write_text(svg.replace("<text ", '<text xml:space="preserve" '))

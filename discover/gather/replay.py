@@ -8,7 +8,7 @@ from typing import IO
 
 from discover.gather.documents import parse_recording
 from discover.interpret.lines import Lines
-from discover.interpret.log import Log
+from discover.interpret.log import UNDO_TYPOGRAPHY, Log
 from discover.interpret.report import interpret, interpret_log
 from discover.records.errors import InputError
 from discover.records.report import Report
@@ -36,7 +36,9 @@ def replay_stream(file: IO[bytes], name: str) -> Report:
         encoding = json.detect_encoding(head)
         if found := _RECORDING.search(head.decode(encoding, errors="replace")):
             data = b"".join(_chunks(head, file, MAX_RECORDING, "recording"))
-            text = data.decode(encoding, errors="replace")[found.start() :]
+            text = data.decode(encoding, errors="replace")[found.start() :].translate(
+                UNDO_TYPOGRAPHY
+            )
             return interpret(parse_recording(text.partition("\n```")[0]))
         lines, log = Lines(encoding), Log()
         for chunk in _chunks(head, file, MAX_LOG, "log"):
@@ -46,6 +48,8 @@ def replay_stream(file: IO[bytes], name: str) -> Report:
                 "holds no llama.cpp output about devices; "
                 "save that of `llama-server --verbose --list-devices`, with its stderr"
             )
+        if log.has_broken_row:
+            raise InputError("has a device row that is wrapped over two lines; join them")
         return interpret_log(log)
     except InputError as error:
         raise InputError(f"{name} {error}") from None

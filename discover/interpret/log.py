@@ -18,6 +18,8 @@ from discover.records.text import MIB, path_parts
 from discover.records.values import Version
 
 MAX_DEVICES = 1024
+# What editors and web pages do to pasted text.
+UNDO_TYPOGRAPHY = str.maketrans("\xa0\u2013\u2014", " --")
 _MAX_FAILURES = 32
 _ESCAPE = re.compile(r"(?:\x1b|\^\[|#033)\[[0-9;?]*[A-Za-z]")
 _NAME_THEN_COLON = re.compile(r"(?<![^\s|>\]])([A-Za-z][\w.-]{0,40}(?:\[[^\] ]{1,80}\])?) {0,8}: ")
@@ -42,6 +44,7 @@ class Row:
 class Log:
     recognised: bool = False
     has_list: bool = False
+    has_broken_row: bool = False
     listed: dict[str, Row] = field(default_factory=dict)
     device_info: dict[str, Row] = field(default_factory=dict)
     details: dict[str, Row] = field(default_factory=dict)  # from a backend's start-up lines
@@ -56,7 +59,7 @@ class Log:
 
     def read(self, lines: Iterable[str]) -> "Log":
         for line in lines:
-            if _MAY_MATTER.search(line):
+            if _MAY_MATTER.search(line) or "\xa0" in line:
                 for message in _messages(line[:MAX_LINE]):
                     self._read_message(message)
         return self
@@ -88,6 +91,11 @@ class Log:
             row = Row(name[1], text[name.end() :].strip(), int(match[1]) * MIB, int(match[2]) * MIB)
             is_info = text[: name.start()].endswith("  - ")
             self._add(self.device_info if is_info else self.listed, row)
+        else:
+            self._row_end(match)
+
+    def _row_end(self, match: re.Match[str]) -> None:
+        self.has_broken_row |= self.has_list
 
     def _family_header(self, match: re.Match[str]) -> None:
         self._header = match[1]
@@ -159,6 +167,7 @@ _FORMATS: list[tuple[str, str, _Handler]] = [
         r" - (\d{1,20}) MiB free",
         Log._model_device,
     ),
+    ("free)", r"^[^(]*\bfree\)$", Log._row_end),
     ("ggml_", r"found \d+ (CUDA|ROCm|MUSA) devices", Log._family_header),
     (
         "Device ",
@@ -185,7 +194,7 @@ _FORMATS: list[tuple[str, str, _Handler]] = [
     ("load_backend: ", r"load_backend: ", Log._recognise_only),
 ]
 _RULES = [(keyword, re.compile(pattern), handle) for keyword, pattern, handle in _FORMATS]
-_MAY_MATTER = re.compile("|".join(dict.fromkeys(keyword for keyword, _, _ in _FORMATS)))
+_MAY_MATTER = re.compile("|".join(dict.fromkeys(re.escape(keyword) for keyword, _, _ in _FORMATS)))
 
 
 def plain(line: str) -> str:
@@ -202,7 +211,7 @@ def _messages(line: str) -> list[str]:
             if isinstance(text, str):
                 text = text.encode(errors="replace").decode()  # JSON allows lone surrogates
                 return [message for part in text.splitlines() for message in _messages(part)]
-    return [plain(line.replace("\xa0", " ")).rstrip("` ")]
+    return [plain(line.translate(UNDO_TYPOGRAPHY)).rstrip("` ")]
 
 
 def _device_likeness(name: re.Match[str]) -> tuple[bool, ...]:

@@ -95,6 +95,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("NVIDIA H", "NVIDIA\xa0H", 2).encode(),
         lambda text: json.dumps(json.loads(text), sort_keys=True).encode(),
         lambda text: f"Here it is:\n\n```json\n{text}```\nThanks!\n".encode(),
     ],

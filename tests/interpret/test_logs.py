@@ -33,6 +33,7 @@ SAVED_AS = {
     "utf-16-be": lambda text: text.encode("utf-16-be"),
     "no-last-newline": lambda text: text.rstrip().encode(),
     "prose": lambda text: f"Hé, no GPU: why?\n```text\n{text}```\nThanks".encode("cp1252"),
+    "word-processor": lambda text: text.replace(" - ", " \u2013 ").replace(" ", "\xa0").encode(),
     "twice": lambda text: (text + text).encode(),
 }
 
@@ -147,6 +148,13 @@ def test_a_loader_failure_names_the_library(replay_text):
     with pytest.raises(discover.DiscoveryError, match=r"libomp\.dylib is missing") as raised:
         replay_text("dyld[1]: Library not loaded: @rpath/libomp.dylib")
     assert codes(raised.value.problems) == ["library_missing"]
+
+
+@pytest.mark.parametrize("before", ["(900", "800", "free"])
+def test_a_wrapped_row_is_refused_rather_than_lost(before, replay_text):
+    text = "Available devices:\n  Vulkan0: Arc (DG2) (900 MiB, 800 MiB free)"
+    with pytest.raises(discover.InputError, match="wrapped over two lines"):
+        replay_text(text.replace(before, f"\n{before}"))
 
 
 def test_too_many_devices_are_refused(replay_text):

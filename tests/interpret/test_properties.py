@@ -76,7 +76,10 @@ def test_any_damaged_recording_raises_only_our_errors(text, data):
     everywhere = list(slots(document))
     for at in data.draw(st.lists(st.integers(0, len(everywhere) - 1), min_size=1, max_size=3)):
         node, key = everywhere[at]
-        node[key] = data.draw(JSON_VALUES)
+        # A value from elsewhere under the same key passes validation, and so gets further.
+        namesakes = [other[key] for other, name in everywhere if name == key and other is not node]
+        scalars = [each for each in namesakes if not isinstance(each, dict | list)] or [None]
+        node[key] = data.draw(JSON_VALUES | st.sampled_from(scalars) | st.just(type(node[key])()))
     replay_and_show(json.dumps(document).encode())
 
 
