@@ -3,18 +3,19 @@ BIN := .venv/bin
 
 .PHONY: run test lint bench builds
 
-run: .venv/.installed
-	@if $(BIN)/python -m discover --json $(ARGS) 2>/dev/null | grep -q server_not_found; then \
+run: .venv/.product
+	@if $(BIN)/python -m discover --json --timeout 0.01 2>/dev/null | grep -q server_not_found; then \
+		$(BIN)/python -m pip install --quiet 'py-rattler>=0.30' && \
 		$(BIN)/python scripts/fetch_builds.py vulkan && \
-		$(BIN)/python -m discover --llama-server .builds/vulkan/bin/llama-server $(ARGS); \
+		$(BIN)/python -m discover --llama-server .builds/vulkan/bin/llama-server; \
 	else \
-		$(BIN)/python -m discover $(ARGS); \
+		$(BIN)/python -m discover; \
 	fi
 
 test: lint builds
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/.installed
+lint: .venv/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -24,10 +25,14 @@ bench: builds
 	$(BIN)/python scripts/bench.py $(ARGS)
 
 # The tests' builds are for x86-64 Linux. Elsewhere the tests that need them skip.
-builds: .venv/.installed
+builds: .venv/.tools
 	@if [ "$$(uname -sm)" = "Linux x86_64" ]; then $(BIN)/python scripts/fetch_builds.py; fi
 
-.venv/.installed: pyproject.toml
+.venv/.product: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.tools: .venv/.product
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@

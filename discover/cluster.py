@@ -46,7 +46,9 @@ async def scan_cluster(
     try:
         ray: Any = await in_thread(__import__, "ray")
     except ImportError:
-        raise DiscoveryError("a cluster scan needs Ray: install the `ray` extra") from None
+        raise DiscoveryError(
+            "this needs the `ray` extra: pip install '.[ray]' in a clone"
+        ) from None
     seconds = ScanOptions.create(env=env, timeout=timeout).timeout
     folders = [lib_dirs] if isinstance(lib_dirs, str | os.PathLike) else lib_dirs
     options = {

@@ -19,6 +19,7 @@ _COMMANDS = {
     "serve": "fit, launch and audit a model, and run it until interrupted",
     "cluster": "scan every node of a running Ray cluster",
 }
+_SWITCHES = ("--json", "--verbose", "--no-cache", "--help")
 _EXIT_STATUS = "exit status: 0 answered, 1 could not answer, 2 bad input, 3 the answer is no"
 
 
@@ -29,10 +30,12 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     words = list(argv)
-    # Options that are given before the command apply to it all the same.
-    while words[:1] in (["-v"], ["-vv"], ["--json"]) and set(words) & set(_COMMANDS):
-        words.insert(words.index("--") if "--" in words else len(words), words.pop(0))
-    command = words.pop(0) if words and words[0] in _COMMANDS else None
+    command = None
+    for at, word in enumerate(words):  # options may come before the command
+        takes_a_value = at > 0 and words[at - 1].startswith("--") and "=" not in words[at - 1]
+        if word in _COMMANDS and (not takes_a_value or words[at - 1] in _SWITCHES):
+            command = words.pop(at)
+            break
     server_args: list[str] = []
     if command in ("fit", "serve") and "--" in words:
         at = words.index("--")
@@ -41,7 +44,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if not command and words and not words[0].startswith("-"):
         parser.error(f"there is no command {words[0]}; choose from {', '.join(_COMMANDS)}")
     defaults = argparse.Namespace(command=command or "scan", server_args=server_args, json=False)
-    return parser.parse_args(words, defaults)
+    args, unknown = parser.parse_known_args(words, defaults)
+    if unknown:
+        hint = "; llama-server's own go after --" if command in ("fit", "serve") else ""
+        parser.error(f"unknown arguments: {' '.join(unknown)}{hint}")
+    return args
 
 
 def _parser(command: str | None) -> argparse.ArgumentParser:
@@ -62,7 +69,7 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
             add("--version", action="version", version=f"llama-discover {__version__}")
             add("--require", type=_count, metavar="N", help="exit 3 unless N devices are usable")
         case "record":
-            add("file", metavar="FILE", help="the JSON file to write")
+            add("file", type=_file_name, metavar="FILE", help="the JSON file to write")
         case "replay":
             add("file", metavar="FILE", help="a recording or a log; - reads standard input")
         case "env":
@@ -115,7 +122,12 @@ def _add_load_options(parser: argparse.ArgumentParser, command: str) -> None:
     add("model", metavar="MODEL", help="a GGUF file")
     add("--ctx-size", type=_count, metavar="N", help="context over all slots (4096 a slot)")
     add("--parallel", type=_count, metavar="N", help="number of slots (1)")
-    add("--device", metavar="NAME,...", help="use these devices (else the fewest that suffice)")
+    add(
+        "--device",
+        action="append",
+        metavar="NAME,...",
+        help="use these devices (else the fewest that suffice)",
+    )
     add(
         "--reserve",
         type=_size,
@@ -129,6 +141,12 @@ def _add_load_options(parser: argparse.ArgumentParser, command: str) -> None:
 
 def _bad(text: str, expected: str) -> argparse.ArgumentTypeError:
     return argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+
+def _file_name(text: str) -> str:
+    if text in ("", "-"):
+        raise _bad(text, "a file's name")
+    return text
 
 
 def _count(text: str) -> int:

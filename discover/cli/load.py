@@ -61,7 +61,7 @@ def _load_options(args: Namespace) -> dict[str, Any]:
     return {
         "ctx_size": args.ctx_size,
         "parallel": args.parallel,
-        "devices": None if args.device is None else args.device.split(","),
+        "devices": args.device and ",".join(args.device).split(","),
         "args": args.server_args,
         "reserve_bytes": args.reserve,
     }

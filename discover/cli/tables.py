@@ -10,16 +10,17 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from discover.records.text import GIB, gib, path_parts, printable
+from discover.records.text import GIB, MIB, gib, path_parts, printable
 
 if TYPE_CHECKING:
     from discover.cluster import NodeReport
-    from discover.records.loading import Fit
+    from discover.records.loading import Fit, FitDevice
     from discover.records.report import Device, Report
     from discover.records.sample import Sample
 
 _BAR_WIDTH = 8
-_ROOM_FOR_BARS = 72  # columns
+_NARROW = 70  # columns
+_Row = dict[str, Text]  # cells by heading
 
 
 def show(view: RenderableType) -> None:
@@ -31,9 +32,8 @@ def show(view: RenderableType) -> None:
 
 
 def report_view(report: Report) -> Group:
-    parts: list[RenderableType] = [
-        _devices(report) if report.devices else _text("No usable GPU was found.", "bold")
-    ]
+    rows = [_device_row(device) for device in report.devices]
+    parts = [_table(rows) if rows else _text("No usable GPU was found.", "bold")]
     if compiled_late := [device.name for device in report.devices if device.kernels == "jit"]:
         note = f"JIT: the driver compiles kernels for {', '.join(compiled_late)}"
         parts += ["", _text(f"{note}, so the first load is slow.", "dim")]
@@ -57,52 +57,52 @@ def cluster_view(nodes: Sequence[NodeReport]) -> Group:
 def samples_view(samples: Sequence[Sample]) -> RenderableType:
     if not samples:
         return _text("No NVIDIA or AMD card is giving readings.", "bold")
-    table = _table("GPU", "Model", ">Used GiB", "", ">Load", ">Temp", ">Power")
-    for each in samples:
-        used, total = (mib and mib << 20 for mib in (each.vram_used_mb, each.vram_total_mb))
-        table.add_row(
-            str(each.gpu_device),
-            _text(each.description or each.device_id),
-            _share(used, total),
-            _bar(used, total, "yellow"),
-            _figure(each.gpu_utilization_pct, "%"),
-            _figure(each.gpu_temp_c, " °C"),
-            _figure(each.power_watts, " W"),
-        )
-    return table
+    return _table([_sample_row(each) for each in samples])
 
 
 def fit_view(fit: Fit) -> Group:
-    table = _table(
-        "GiB", ">Weights", ">Context", ">Compute", ">Driver", ">Reserve", ">Needed", ">Free"
-    )
-    for each in fit.devices:
-        needed = None if each.weight_bytes is None else each.needed_bytes
-        sizes = (each.weight_bytes, each.context_bytes, each.compute_bytes, each.overhead_bytes)
-        cells = [
-            "?" if size is None else f"{size / GIB:.2f}"
-            for size in (*sizes, each.reserve_bytes, needed, each.free_bytes)
-        ]
-        table.add_row(_text(each.name, "bold"), *cells)
-    host = (
-        [_text(f"The host holds another {gib(fit.host_bytes)}.", "dim")] if fit.host_bytes else []
-    )
-    return Group(table, *host, "", _text(fit.message, "green" if fit.fits else "red"))
+    parts = [_table([_fit_row(each) for each in fit.devices])]
+    if fit.host_bytes:
+        parts.append(_text(f"The host holds another {gib(fit.host_bytes)}.", "dim"))
+    return Group(*parts, "", _text(fit.message, "green" if fit.fits else "red"))
 
 
-def _devices(report: Report) -> Table:
-    has_variants = any(device.lib_dirs for device in report.devices)
-    table = _table("Device", "Model", "Compute", ">Free GiB", "", *["Variant"] * has_variants)
-    for device in report.devices:
-        table.add_row(
-            _text(device.name, "bold"),
-            _text(device.description),
-            _text(" ".join(_compute(device)) or "-"),
-            _share(device.free_bytes, device.total_bytes),
-            _bar(device.free_bytes, device.total_bytes, "green"),
-            *[_text(_variant(device), "dim")] * has_variants,
-        )
-    return table
+def _device_row(device: Device) -> _Row:
+    row = {
+        "Device": _text(device.name, "bold"),
+        "Model": _text(device.description),
+        "Compute": _text(" ".join(_compute(device)) or "-"),
+        "Free GiB": _share(device.free_bytes, device.total_bytes),
+        "": _bar(device.free_bytes, device.total_bytes, "green"),
+    }
+    return row | ({"Variant": _text(_variant(device), "dim")} if device.lib_dirs else {})
+
+
+def _sample_row(sample: Sample) -> _Row:
+    used, total = (mib and mib * MIB for mib in (sample.vram_used_mb, sample.vram_total_mb))
+    return {
+        "GPU": _text(str(sample.gpu_device), "bold"),
+        "Model": _text(sample.description or sample.device_id),
+        "Used GiB": _share(used, total),
+        "": _bar(used, total, "yellow"),
+        "Load": _figure(sample.gpu_utilization_pct, "%"),
+        "Temp": _figure(sample.gpu_temp_c, " °C"),
+        "Power": _figure(sample.power_watts, " W"),
+    }
+
+
+def _fit_row(device: FitDevice) -> _Row:
+    sizes = {
+        "Weights": device.weight_bytes,
+        "Context": device.context_bytes,
+        "Compute": device.compute_bytes,
+        "Driver": device.overhead_bytes,
+        "Reserve": device.reserve_bytes,
+        "Needed": None if device.weight_bytes is None else device.needed_bytes,
+        "Free": device.free_bytes,
+    }
+    cells = {name: Text(_in_gib(size, 2), justify="right") for name, size in sizes.items()}
+    return {"GiB": _text(device.name, "bold"), **cells}
 
 
 def _compute(device: Device) -> Iterator[str]:
@@ -120,17 +120,21 @@ def _variant(device: Device) -> str:
     return "built in"
 
 
-def _table(*headings: str) -> Table:
-    """A heading that starts with > is aligned right. Only Model wraps when space is short."""
-    gap = 2 if get_console().width >= _ROOM_FOR_BARS else 1
-    table = Table(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="dim")
-    for heading in headings:
-        table.add_column(
-            heading.lstrip(">"),
-            justify="right" if heading.startswith(">") else "left",
-            overflow="fold",
-            no_wrap=heading != "Model",
-        )
+def _table(rows: Sequence[_Row]) -> RenderableType:
+    """On a narrow terminal each row becomes a list, since a cut figure would mislead."""
+    if get_console().width < _NARROW:
+        lists = Table.grid(padding=(0, 1))
+        for row in rows:
+            for heading, cell in row.items():
+                lists.add_row(Text(heading, "dim"), Text.assemble(cell, overflow="fold"))
+            lists.add_row()
+        return lists
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading, cell in rows[0].items():
+        side = cell.justify or "left"
+        table.add_column(heading, justify=side, overflow="fold", no_wrap=heading != "Model")
+    for row in rows:
+        table.add_row(*row.values())
     return table
 
 
@@ -142,21 +146,24 @@ def _explanation(heading: Text, message: str, fix: str) -> list[RenderableType]:
     return ["", heading, body]
 
 
-def _share(part: int | None, total: int | None) -> str:
-    return " / ".join("?" if size is None else f"{size / GIB:.1f}" for size in (part, total))
+def _in_gib(size: int | None, decimals: int) -> str:
+    return "?" if size is None else f"{size / GIB:.{decimals}f}"
+
+
+def _share(part: int | None, total: int | None) -> Text:
+    return Text(f"{_in_gib(part, 1)} / {_in_gib(total, 1)}", justify="right")
 
 
 def _bar(part: int | None, total: int | None, colour: str) -> Text:
-    console = get_console()
-    if part is None or not total or console.width < _ROOM_FOR_BARS:
+    if part is None or not total:
         return Text()
-    full, empty = "█░" if console.encoding.startswith("utf") else "#."
+    full, empty = "█░" if get_console().encoding.startswith("utf") else "#."
     filled = min(round(_BAR_WIDTH * part / total), _BAR_WIDTH)
     return Text.assemble((full * filled, colour), (empty * (_BAR_WIDTH - filled), "dim"))
 
 
-def _figure(value: float | None, unit: str) -> str:
-    return "-" if value is None else f"{value:.0f}{unit}"
+def _figure(value: float | None, unit: str) -> Text:
+    return Text("-" if value is None else f"{value:.0f}{unit}", justify="right")
 
 
 def _text(text: str, style: str = "") -> Text:

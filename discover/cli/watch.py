@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, aclosing
 
+from discover._log import log
 from discover.cli.output import print_json, start_logging
 from discover.cli.running import run
 from discover.records.errors import DiscoveryError
@@ -22,6 +23,8 @@ def watch(args: Namespace) -> int:
             async for samples in Heartbeat(sensors, args.interval):
                 for outlet in outlets:
                     outlet(samples)
+                if not samples and not ticks and not sys.stdout.isatty():
+                    log("WARNING", "no NVIDIA or AMD card is giving readings")
                 if (ticks := ticks + 1) == args.count:
                     break
         return 0
@@ -53,5 +56,7 @@ def _metrics(stack: ExitStack, host: str, port: int) -> _Outlet:
     try:
         from discover.telemetry.prometheus import exporter
     except ImportError:
-        raise DiscoveryError("--prometheus needs the `prometheus` extra installed") from None
+        raise DiscoveryError(
+            "--prometheus needs an extra: pip install '.[prometheus]' in a clone"
+        ) from None
     return stack.enter_context(exporter(host, port))

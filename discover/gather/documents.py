@@ -52,13 +52,18 @@ def parse_recording(text: str) -> Recording:
     except (ValueError, RecursionError) as error:
         raise InputError(f"is a damaged recording: {error}") from None
     except (KeyError, TypeError):
-        raise InputError("is not a recording: it has no format_version") from None
+        raise InputError(
+            "is not a recording: it has no format_version; `record` makes one"
+        ) from None
     _check_size(recording)
     return recording
 
 
 def save_recording(recording: Recording, path: Path, environment: Mapping[str, str]) -> None:
     """Write it with secrets and names removed."""
+    # `fit` takes a model in the same place on the command line, so this is an easy slip.
+    if path.suffix != ".json" and os.path.isfile(path) and path.stat().st_size:
+        raise InputError(f"{path} exists and is not a .json file, so it is left as it is")
     users = [Path.home().name] if "HOME" in environment else []
     users += [environment.get(name, "") for name in ("USER", "LOGNAME", "USERNAME", "SUDO_USER")]
     with suppress(OSError, KeyError):  # a container's user may have no name

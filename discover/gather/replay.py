@@ -49,7 +49,7 @@ def replay_stream(file: IO[bytes], name: str) -> Report:
                 "save that of `llama-server --verbose --list-devices`, with its stderr"
             )
         if log.has_broken_row:
-            raise InputError("has a device row that is wrapped over two lines; join them")
+            raise InputError("has device rows that are wrapped or run together; give each one line")
         return interpret_log(log)
     except InputError as error:
         raise InputError(f"{name} {error}") from None

@@ -22,6 +22,8 @@ MAX_DEVICES = 1024
 UNDO_TYPOGRAPHY = str.maketrans("\xa0\u2013\u2014", " --")
 _MAX_FAILURES = 32
 _ESCAPE = re.compile(r"(?:\x1b|\^\[|#033)\[[0-9;?]*[A-Za-z]")
+_MARKUP = re.compile(r"`|</?(?:pre|code|details|br|p) ?/?>")
+_ANOTHER_ROW = re.compile(r"MiB free\) +\w+: ")
 _NAME_THEN_COLON = re.compile(r"(?<![^\s|>\]])([A-Za-z][\w.-]{0,40}(?:\[[^\] ]{1,80}\])?) {0,8}: ")
 
 
@@ -87,7 +89,9 @@ class Log:
 
     def _memory_row(self, match: re.Match[str]) -> None:
         text = match.string[: match.start()]
-        if name := max(_NAME_THEN_COLON.finditer(text), key=_device_likeness, default=None):
+        if _ANOTHER_ROW.search(text):
+            self.has_broken_row = True
+        elif name := max(_NAME_THEN_COLON.finditer(text), key=_device_likeness, default=None):
             row = Row(name[1], text[name.end() :].strip(), int(match[1]) * MIB, int(match[2]) * MIB)
             is_info = text[: name.start()].endswith("  - ")
             self._add(self.device_info if is_info else self.listed, row)
@@ -160,7 +164,7 @@ _Handler = Callable[[Log, re.Match[str]], None]
 # A keyword (the cheap test), the pattern, and what to do with a match.
 _FORMATS: list[tuple[str, str, _Handler]] = [
     ("Available devices:", r"Available devices:$", Log._list_header),
-    (" MiB free", r" \((\d{1,20}) MiB, (\d{1,20}) MiB free\)$", Log._memory_row),
+    (" MiB free", r"\((\d{1,20}) MiB, (\d{1,20}) MiB free\)$", Log._memory_row),
     (
         " MiB free",
         r"using device (\w{1,40}) \((.{1,200}?)\)(?: \((?:([0-9a-f:.]{12})\S*|unknown id)\))?"
@@ -211,7 +215,7 @@ def _messages(line: str) -> list[str]:
             if isinstance(text, str):
                 text = text.encode(errors="replace").decode()  # JSON allows lone surrogates
                 return [message for part in text.splitlines() for message in _messages(part)]
-    return [plain(line.translate(UNDO_TYPOGRAPHY)).rstrip("` ")]
+    return [_MARKUP.sub(" ", plain(line.translate(UNDO_TYPOGRAPHY))).rstrip()]
 
 
 def _device_likeness(name: re.Match[str]) -> tuple[bool, ...]:

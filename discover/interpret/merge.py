@@ -207,10 +207,11 @@ class RunEvidence:
             problems.append(
                 Problem(
                     code="cuda_archs_unknown",
-                    message="The CUDA architectures of this build are unknown, "
-                    f"so nothing shows that it can run on {device.label}.",
-                    fix="Include the server's `system_info:` line, "
-                    "or point --lib-dir at the folder of its CUDA library.",
+                    message="The CUDA architectures of "
+                    f"{library.path if library else 'this llama-server'} are unknown, "
+                    "so nothing shows that it can run on its CUDA devices.",
+                    fix="Add to the log the `system_info:` line that `llama-server --verbose` "
+                    "prints, or scan with --lib-dir at the folder of its CUDA library.",
                 )
             )
         return problems

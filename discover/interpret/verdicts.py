@@ -126,6 +126,7 @@ def rocm_verdict(target: str | None, library: Library | None) -> Verdict:
         if parts and _covers(family, relative):
             override = f"{parts[1]}.{int(parts[2], 16)}.{int(parts[3], 16)}"
             fix = f"Set HSA_OVERRIDE_GFX_VERSION={override} to run it as {relative}."
+            fix += " That applies to every AMD card, so mask any of another kind."
             break
     reason = f"is {target}, and the bundled rocBLAS has kernels only for {', '.join(bundled)}"
     return Refusal("gfx_unsupported", reason, fix)

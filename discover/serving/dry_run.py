@@ -99,15 +99,30 @@ class DryRuns:
     async def _ask(
         self, spec: LaunchSpec, flags: Sequence[str], env: dict[str, str]
     ) -> Estimate | None:
+        run, estimate = await self._dry_run(spec, flags, env)
+        if estimate or _says_out_of_memory(run):
+            return estimate
+        if (run.status or 0) < 0:
+            # An oversized context and a bad setting both abort; only one survives a tiny context.
+            run, estimate = await self._dry_run(spec, [*flags, "--ctx-size", "256"], env)
+            if estimate or _says_out_of_memory(run):
+                return None
+        if run.ending in ("exited", "stopped"):
+            how = describe_ending(run)
+            raise InputError(f"llama.cpp cannot load this model with these arguments: it {how}.")
+        raise LaunchError(f"llama.cpp's dry run {describe_ending(run)}.")
+
+    async def _dry_run(
+        self, spec: LaunchSpec, flags: Sequence[str], env: dict[str, str]
+    ) -> tuple[ChildRun, Estimate | None]:
         server = Path(spec.argv[0]).resolve()
         tool = server.with_name("llama-fit-params" + (".exe" if server.suffix == ".exe" else ""))
         if tool.is_file() and tool not in self._useless_tools:
             argv = [str(tool), "--fit-print", "on", *flags]
             run = await self._run("llama-fit-params", Command(argv, env, isolated=False))
-            if estimate := _read_rows(_TOOL_ROW, run.stdout, spec.names):
-                return estimate
-            if _ran_out(run):
-                return None
+            estimate = _read_rows(_TOOL_ROW, run.stdout, spec.names)
+            if estimate or (run.status or 0) < 0:
+                return run, estimate
             # It also refuses the server's own flags; the server's dry run takes those.
             if any("invalid argument: --fit-print" in line for line in run.stderr):
                 self._useless_tools.add(tool)
@@ -116,22 +131,14 @@ class DryRuns:
         argv = [spec.argv[0], *flags, *_DRY_RUN_FLAGS]
         command = Command(argv, env | {"LLAMA_API_KEY": os.urandom(16).hex()}, isolated=False)
         run = await self._run("dry run", command, _END_OF_DRY_RUN)
-        if estimate := _read_rows(_TABLE_ROW, run.stderr, spec.names):
-            return estimate
-        if _ran_out(run):
-            return None
-        if run.ending in ("exited", "stopped"):
-            raise InputError(
-                f"llama-server refused the model or its arguments: it {describe_ending(run)}."
-            )
-        raise LaunchError(f"llama-server's dry run {describe_ending(run)}.")
+        return run, _read_rows(_TABLE_ROW, run.stderr, spec.names)
 
     async def _run(self, step: str, command: Command, until: str | None = None) -> ChildRun:
         return await capture(step, command, anyio.move_on_after(self._timeout), until)
 
 
-def _ran_out(run: ChildRun) -> bool:
-    return (run.status or 0) < 0 or any(map(_OUT_OF_MEMORY.search, run.stderr))
+def _says_out_of_memory(run: ChildRun) -> bool:
+    return any(map(_OUT_OF_MEMORY.search, run.stderr))
 
 
 def _read_rows(row: re.Pattern[str], lines: Sequence[str], names: Sequence[str]) -> Estimate | None:

@@ -170,9 +170,10 @@ class Planner:
             sentences = [f"The model does not fit on {names}: {short}."]
             if max_ctx_size:
                 sentences.append(f"The largest context that fits is {max_ctx_size}.")
-            elif not lower_bound:
-                sentences.append("No context is small enough.")
             sentences.append(advice(request.parallel, request.ctx_size))
+            if not max_ctx_size and not lower_bound:
+                reserve = gib(request.reserve_bytes)
+                sentences.append(f"With a reserve of {reserve}, less context alone will not do.")
         if lower_bound:
             sentences.append("This build has no dry run, so the file size stands as a lower bound.")
         trained = request.model.trained_ctx

@@ -66,9 +66,7 @@ class Request:
         args = tuple(map(str, args))
         for what, flags in _OURS.items():
             if clash := next((word for word in args if word in flags), None):
-                raise InputError(
-                    f"{clash} cannot go to the server as is: name {what} to us instead"
-                )
+                raise InputError(f"{clash} cannot be a server argument: give {what} before the --")
         model = read_model(absolute(model_path))
         parallel = _whole("--parallel", option(args, *_PARALLEL), parallel, 1)
         own_ctx = option(args, *_CTX)

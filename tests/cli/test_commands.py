@@ -25,7 +25,7 @@ def on_a_terminal(*words, **env):
     return output.decode()
 
 
-@pytest.mark.parametrize("columns", [80, 50])
+@pytest.mark.parametrize("columns", [80, 40])
 def test_the_table_fits_and_has_no_escapes_in_a_pipe(columns):
     output = cli("replay", WORKSTATION, env=os.environ | {"COLUMNS": str(columns)}).stdout
     assert max(map(len, output.splitlines())) <= columns
@@ -60,6 +60,11 @@ def test_hostile_names_stay_text(form):
     output = cli("replay", "-", *form, input=log).stdout
     assert "[red]x[/] :smile:" in output
     assert not set(output) & set("\x1b\x07\x9b\u202e")
+
+
+def test_options_may_come_before_the_command():
+    assert json.loads(cli("--json", "-v", "replay", WORKSTATION).stdout)["devices"]
+    assert "watch as a library folder" in cli("--lib-dir", "watch", status=2).stderr
 
 
 def test_require(fake_server):

@@ -78,6 +78,13 @@ def test_a_user_named_like_the_hardware_does_not_change_the_report(user, tmp_pat
     assert discover.replay(tmp_path / "bug.json").devices[0].description == "NVIDIA L4"
 
 
+def test_recording_over_a_model_is_refused(tmp_path):
+    (model := tmp_path / "model.gguf").write_text("weights")
+    with pytest.raises(discover.InputError, match="left as it is"):
+        save_recording(recording(run()), model, {})
+    assert model.read_text() == "weights"
+
+
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")

@@ -34,6 +34,7 @@ SAVED_AS = {
     "no-last-newline": lambda text: text.rstrip().encode(),
     "prose": lambda text: f"Hé, no GPU: why?\n```text\n{text}```\nThanks".encode("cp1252"),
     "word-processor": lambda text: text.replace(" - ", " \u2013 ").replace(" ", "\xa0").encode(),
+    "html": lambda text: f"<details><pre>{text.rstrip()}</pre></details>".encode(),
     "twice": lambda text: (text + text).encode(),
 }
 
@@ -153,8 +154,13 @@ def test_a_loader_failure_names_the_library(replay_text):
 @pytest.mark.parametrize("before", ["(900", "800", "free"])
 def test_a_wrapped_row_is_refused_rather_than_lost(before, replay_text):
     text = "Available devices:\n  Vulkan0: Arc (DG2) (900 MiB, 800 MiB free)"
-    with pytest.raises(discover.InputError, match="wrapped over two lines"):
+    with pytest.raises(discover.InputError, match="wrapped or run together"):
         replay_text(text.replace(before, f"\n{before}"))
+
+
+def test_rows_run_together_are_refused(replay_text):
+    with pytest.raises(discover.InputError, match="wrapped or run together"):
+        replay_text("  CUDA0: A (900 MiB, 800 MiB free)   CUDA1: B (500 MiB, 400 MiB free)")
 
 
 def test_too_many_devices_are_refused(replay_text):

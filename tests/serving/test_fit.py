@@ -119,7 +119,9 @@ def test_a_bad_model_is_refused_before_any_scan(keep, cause, llama_model, tmp_pa
         (["--ctx-size", "0"], "positive"),
         (["--ctx-size", "9" * 12], "below 2^31"),
         (["--device", "CUDA0"], "no device called CUDA0"),
-        (["--", "--device", "Vulkan0"], "name the device"),
+        (["--", "--device", "Vulkan0"], "before the --"),
+        (["--parallel", "300"], "n_seq_max must be"),
+        (["-ngl", "9"], "after --"),
         (["--", "--no-such-flag"], "invalid argument: --no-such-flag"),
     ],
 )
