@@ -7,7 +7,7 @@ from anyio.abc import TaskGroup
 
 from discover.gather.options import ScanOptions
 from discover.gather.relist import listed_free_bytes
-from discover.interpret.memory import refreshed
+from discover.interpret.memory import refreshed, without_live_source
 from discover.records.errors import DiscoveryError
 from discover.records.report import Report
 from discover.scanning import Scan
@@ -51,8 +51,11 @@ class Inventory:
             if self._last_refresh > asked_after:  # one that began after we asked serves us too
                 return before
             self._refreshes_begun = number = self._refreshes_begun + 1
-            listed = await listed_free_bytes(before, self._options)
-            after = refreshed(before, await self._sensors.readings(), listed)
+            readings = await self._sensors.readings()
+            listed = {}
+            if unread := without_live_source(before, readings):
+                listed = await listed_free_bytes(before, unread, self._options)
+            after = refreshed(before, readings, listed)
             if self.latest is before:  # else a rescan has overtaken us
                 self.latest, self._last_refresh = after, number
             return after

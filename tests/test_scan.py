@@ -9,6 +9,7 @@ import pytest
 import discover
 from tests.helpers import MIB, codes, names, rejections, steps_run
 from tests.simulated.machine import CRASH, HANG
+from tests.simulated.parts import compile_library
 
 pytestmark = pytest.mark.asyncio
 CUDA_12_8 = {"cuda_version": 12080, "driver_version": "570.86.10"}
@@ -246,6 +247,15 @@ async def test_rocm(simulate, rocm):
     assert "HSA_OVERRIDE_GFX_VERSION=10.3.0" in report.rejected[0].fix
     overridden = await discover.scan(**rocm, env={"HSA_OVERRIDE_GFX_VERSION": "10.3.0"})
     assert [device.gfx_target for device in overridden.devices] == ["gfx1030"] * 3
+
+
+async def test_hip_is_asked_even_if_only_the_plug_in_can_find_it(simulate, rocm, tmp_path):
+    simulate("amd")
+    runtime = rocm["lib_dirs"][0] / "libamdhip64.so.6"
+    plugin = tmp_path / "variant" / "libggml-hip.so"
+    compile_library("hip_backend.c", plugin, runtime, f"-Wl,-rpath,{runtime.parent}")
+    report = await discover.scan(llama_server=rocm["llama_server"], lib_dirs=[plugin.parent])
+    assert [device.memory_source for device in report.devices] == ["amdgpu"] * 3
 
 
 async def test_rocm_joins_sysfs_by_identity_under_layered_masks(simulate, rocm):

@@ -114,6 +114,17 @@ async def test_a_stuck_driver_costs_one_thread_and_never_blocks_the_loop(simulat
         assert (await gpus.refresh()).problems == []
 
 
+async def test_an_nvml_that_starts_late_takes_over_from_the_server(simulate, bundle):
+    machine = simulate("single")
+    machine.break_call("nvmlInit", HANG)
+    async with discover.Supervisor(lib_dirs=[bundle]) as gpus:
+        assert (await gpus.report()).devices[0].memory_source == "llama-server"
+        machine.repair()
+        report = await gpus.refresh()
+    assert (report.devices[0].memory_source, report.problems) == ("nvml", [])
+    assert machine.state.contexts == 1
+
+
 async def test_rescan_ignores_the_cache(simulate, bundle):
     machine = simulate("single")
     await discover.scan(lib_dirs=[bundle])

@@ -66,9 +66,7 @@ def ask_number(function: Any, *args: int) -> int | None:
     return None if function(byref(value), *args) else value.value
 
 
-def probe_cuda(names: list[str]) -> None:
-    if not (cuda := load_first(names)):
-        return emit("cuda", {"error": "the driver library is missing"})
+def probe_cuda(cuda: CDLL) -> None:
     status = cuda.cuInit(0)
     version = ask_number(cuda.cuDriverGetVersion)
     driver = {
@@ -77,7 +75,7 @@ def probe_cuda(names: list[str]) -> None:
     }
     count = 0 if status else ask_number(cuda.cuDeviceGetCount) or 0
     cards = [cuda_card(cuda, ask_number(cuda.cuDeviceGet, i) or 0) for i in range(count)]
-    return emit_driver("cuda", driver, cards)
+    emit_driver("cuda", driver, cards)
 
 
 def cuda_card(cuda: CDLL, device: int) -> dict[str, object]:
@@ -100,9 +98,7 @@ def cuda_card(cuda: CDLL, device: int) -> dict[str, object]:
     }
 
 
-def probe_hip(names: list[str]) -> None:
-    if not (hip := load_first(names)):
-        return
+def probe_hip(hip: CDLL) -> None:
     count = c_int()
     status = hip.hipGetDeviceCount(byref(count))
     error = f"hipGetDeviceCount returned {status}" if status not in (0, _NO_DEVICE) else None
@@ -154,6 +150,8 @@ def probe_ggml(paths: list[str], folder: str, expected: dict[str, str]) -> set[s
         emit("load_errors", {paths[0]: str(error)})
         return set()
     ggml.call("load_all_from_path", None, os.fsencode(folder))
+    if not ggml.call("reg_by_name", c_void_p, b"CPU"):  # a distribution keeps plug-ins elsewhere
+        ggml.call("load_all", None)
     registered = set()
     for index in range(ggml.call("reg_count", c_size_t)):
         registry = c_void_p(ggml.call("reg_get", c_void_p, c_size_t(index)))
@@ -205,13 +203,15 @@ def main(request: dict[str, Any]) -> None:
 
     def ask_drivers(backends: Iterable[str]) -> None:
         for backend in backends:
-            if backend in drivers:
-                ask, library_names = drivers.pop(backend)
-                ask(library_names)
+            if backend in drivers and (library := load_first(drivers[backend][1])):
+                drivers.pop(backend)[0](library)
 
     ask_drivers(request["drivers"])  # before ggml, which is the likelier to crash
     if request["ggml"]:
+        # A library that only the backend's own search path reaches can be found once it is loaded.
         ask_drivers(probe_ggml(request["ggml"], request["folder"], request["expected"]))
+    if "CUDA" in drivers and "CUDA" in request["drivers"]:
+        emit("cuda", {"error": "the driver library is missing"})
     emit("complete", True)
     os._exit(0)  # drivers are slow to unload, and some crash doing it
 

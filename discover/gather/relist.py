@@ -13,14 +13,13 @@ from discover.interpret.variables import CUDA_MASK, HIP_MASKS
 from discover.records.report import Device, Report
 
 
-async def listed_free_bytes(report: Report, options: ScanOptions) -> dict[str, int | None]:
+async def listed_free_bytes(
+    report: Report, wanted: Sequence[Device], options: ScanOptions
+) -> dict[str, int | None]:
     """By device id. Devices of one variant share one process."""
     groups: dict[str | None, list[Device]] = {}
-    for device in report.devices:
-        if not device.has_live_memory:
-            groups.setdefault(device.backend_path, []).append(device)
-    if not groups:
-        return {}
+    for device in wanted:
+        groups.setdefault(device.backend_path, []).append(device)
     if None in groups and len(groups) > 1:  # built-in backends are in every variant's list
         groups[next(filter(None, groups))] += groups.pop(None)
     free: dict[str, int | None] = {}

@@ -27,14 +27,15 @@ def measure(candidates: Sequence[Candidate], readings: Readings) -> None:
     sharers = _sharers([each.device for each in candidates if not each.rejected])
     for each in candidates:
         listed = each.device
-        device = listed.model_copy(update={"memory_source": _source(listed, readings)})
+        device = _best_sourced(listed, readings)
         live = _with_live(device, readings, sharers)
         if live is None:
             each.device, problems = _with_listed(device, listed.free_bytes, readings.measured_at)
             each.problems += problems
         elif listed.free_bytes and live.free_bytes and not listed.integrated:
             # The server's figure was net of its own context, which a launch will pay for again.
-            cost = min(max(live.free_bytes - listed.free_bytes, 0), _LARGEST_CONTEXT)
+            gap = live.free_bytes - listed.free_bytes
+            cost = min(gap, _LARGEST_CONTEXT) if gap > 0 else None  # else another process got in
             each.device = live.model_copy(update={"overhead_bytes": cost})
         else:
             each.device = live
@@ -60,7 +61,9 @@ def refreshed(report: Report, readings: Readings, listed: Mapping[str, int | Non
     were_busy = {each.device_id for each in report.problems if each.code == "device_busy"}
     problems = [each for each in report.problems if each.code not in _MEMORY_CODES]
     for device in report.devices:
-        fresh = _with_live(device, readings, sharers)
+        fresh = _with_live(_best_sourced(device, readings), readings, sharers)
+        if fresh and fresh.memory_source == "nvml" != device.memory_source:
+            problems = [each for each in problems if each.code != "nvml_failed"]  # it was only slow
         if fresh is None and listed.get(device.id) is not None:
             fresh, suspect = _with_listed(device, listed[device.id], readings.measured_at)
             problems += suspect
@@ -96,12 +99,22 @@ def is_stale(report: Report, device: Device) -> bool:
     )
 
 
-def _source(device: Device, readings: Readings) -> str | None:
+def without_live_source(report: Report, readings: Readings) -> list[Device]:
+    return [each for each in report.devices if not _best_sourced(each, readings).has_live_memory]
+
+
+def _best_sourced(device: Device, readings: Readings) -> Device:
+    if device.has_live_memory:
+        return device
     if device.backend == "CUDA" and device.integrated and readings.host:
-        return "host"
-    if device.uuid in readings.nvml:
-        return "nvml"
-    return "amdgpu" if device.pci_id in readings.amd_vram else None
+        source = "host"
+    elif device.uuid in readings.nvml:
+        source = "nvml"
+    elif device.pci_id in readings.amd_vram:
+        source = "amdgpu"
+    else:
+        return device
+    return device.model_copy(update={"memory_source": source})
 
 
 def _sharers(devices: Sequence[Device]) -> Counter[str | None]:

@@ -49,9 +49,10 @@ class RunEvidence:
     def candidates(self) -> list[Candidate]:
         found = [self._candidate(row) for row in self.rows() if _is_gpu(row)]
         # Virtual devices and a repeated Vulkan index share a card, but each needs its own id.
-        uses = Counter(each.device.id for each in found)
-        for each in found:
-            if uses[each.device.id] > 1:
+        keys = [(each.device.backend, each.vulkan_driver, each.device.id) for each in found]
+        uses = Counter(keys)
+        for each, key in zip(found, keys, strict=True):
+            if uses[key] > 1:
                 own_id = f"{each.device.id}-v{each.device.index}"
                 each.device = each.device.model_copy(update={"id": own_id})
         return found
@@ -129,7 +130,8 @@ class RunEvidence:
         for source in (known, from_log, own):
             facts |= {key: value for key, value in asdict(source).items() if value is not None}
         if any(source.integrated for source in (known, from_log, own)):
-            facts["integrated"] = True
+            # Vulkan's own word beats sysfs, where a small old card can look like an APU.
+            facts["integrated"] = backend != "Vulkan" or from_log.integrated is not False
         if known.uuid:
             facts["uuid"] = known.uuid  # only NVML knows whether it starts with GPU- or MIG-
         if backend == "ROCm" and (override := gfx_override(self.recording.environment)):
@@ -144,6 +146,10 @@ class RunEvidence:
         if kind == "igpu" or unified or _APPLE_CHIP.search(row.description):
             return True
         return False if backend == "Vulkan" and kind == "gpu" else unified
+
+    @property
+    def _probe_ran_through(self) -> bool:
+        return self.run.probe is not None and self.run.findings.complete
 
     @property
     def _archs(self) -> str | None:
@@ -193,6 +199,15 @@ class RunEvidence:
 
     def _missing_evidence(self, device: Device, library: Library | None) -> list[Problem]:
         problems = []
+        if device.backend in ("CUDA", "ROCm") and not device.pci_id and self._probe_ran_through:
+            problems.append(
+                Problem(
+                    code="probe_failed",
+                    message=f"The native probe did not find {device.label}, "
+                    "so its identity and live memory are unknown.",
+                    fix="Add the folder of the driver's or ROCm's libraries as another --lib-dir.",
+                )
+            )
         if device.backend == "CUDA" and device.compute_capability is None:
             problems.append(
                 Problem(

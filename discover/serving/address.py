@@ -2,11 +2,13 @@
 
 import socket
 import ssl
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import anyio
+import psutil
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
@@ -52,6 +54,17 @@ class Address:
     @property
     def _reachable(self) -> str:
         return _LOOPBACK_FOR.get(self.host, self.host)
+
+    def is_shared(self) -> bool:
+        """llama-server sets SO_REUSEPORT, so two of them can split one port's requests."""
+        with suppress(psutil.AccessDenied):  # macOS shows sockets only to root
+            listeners = Counter(
+                each.laddr
+                for each in psutil.net_connections("tcp")
+                if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == self.port
+            )
+            return any(count > 1 for count in listeners.values())
+        return False
 
     async def is_healthy(self) -> bool:
         gone = (OSError, anyio.EndOfStream, anyio.BrokenResourceError)

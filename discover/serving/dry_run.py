@@ -41,7 +41,7 @@ class Buffers(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    devices: tuple[Buffers, ...]
+    devices: tuple[Buffers, ...]  # empty if llama.cpp cannot say
     host_bytes: int | None
     lower_bound: bool = False
 
@@ -82,8 +82,21 @@ class DryRuns:
     ) -> Estimate | None:
         """None if the dry run itself ran out of memory."""
         if not (await self.build(spec)).has_dry_run:
+            estimate: Estimate | None = Estimate((), None)
+        else:
+            estimate = await self._remembered(request, spec, devices, split)
+        if estimate and not estimate.devices:
             shares = (request.model.file_bytes * share // sum(split) for share in split)
-            return Estimate(tuple(map(Buffers, shares)), None, lower_bound=True)
+            estimate = Estimate(tuple(map(Buffers, shares)), None, lower_bound=True)
+        if estimate and request.companion_bytes:
+            first, *rest = estimate.devices
+            first = first._replace(weights=first.weights + request.companion_bytes)
+            estimate = Estimate((first, *rest), estimate.host_bytes, lower_bound=True)
+        return estimate
+
+    async def _remembered(
+        self, request: Request, spec: LaunchSpec, devices: Sequence[Device], split: Sequence[int]
+    ) -> Estimate | None:
         flags = without(request.flags(spec, split), *_NO_EFFECT_ON_MEMORY)
         env = load_environment(spec)
         settings = sorted(item for item in env.items() if item[0].startswith(("LLAMA_", "GGML_")))
@@ -148,4 +161,6 @@ def _read_rows(row: re.Pattern[str], lines: Sequence[str], names: Sequence[str])
         rows.setdefault(match[1], [(int(size) + 1) * MIB for size in match.groups()[1:]])
     if "Host" not in rows:
         return None
+    if not rows.keys() & names:  # a tensor split is reported as one made-up device
+        return Estimate((), None)
     return Estimate(tuple(Buffers(*rows.get(name, [0, 0, 0])) for name in names), sum(rows["Host"]))

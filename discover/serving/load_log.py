@@ -5,11 +5,13 @@ from collections import deque
 
 from discover._log import log
 from discover.gather.child import Stream
+from discover.interpret.backends import backend_and_index
 from discover.interpret.lines import Lines
 from discover.interpret.log import plain
 from discover.records.text import MIB
 
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|output|LoRA) buffer size = +([\d.]+) MiB")
+_RESPONSE = re.compile(r'[^"]*: response: ')  # not within a string of the request's body
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers")
 
 
@@ -18,7 +20,8 @@ class LoadLog:
         self._streams = {"stdout": Lines(), "stderr": Lines()}
         self._in_request = False
         self.closed = False
-        self._buffers: dict[tuple[str, str], int] = {}
+        self._buffers: dict[tuple[str, str, int], int] = {}
+        self._contexts = 0  # a draft model has its own
         self.last_lines: deque[str] = deque(maxlen=100)
         self.layers_left_behind = 0
         self.percent = 0
@@ -40,8 +43,9 @@ class LoadLog:
     def allocated(self, device: str) -> tuple[int, int]:
         """The weights on a device, and its other buffers."""
         weights = others = 0
-        for (buffer, kind), size in self._buffers.items():
-            if buffer.split("_")[0] == device and not buffer.endswith("_Host"):
+        for (buffer, kind, _), size in self._buffers.items():
+            owner = backend_and_index(buffer.split("_")[0])  # OpenCL's device is GPUOpenCL
+            if owner == backend_and_index(device) and not buffer.endswith("_Host"):
                 weights += size if kind == "model" else 0
                 others += 0 if kind == "model" else size
         return weights, others
@@ -50,11 +54,13 @@ class LoadLog:
         # A verbose server prints the body of a request that arrives early, over many lines.
         self._in_request = self._in_request or "request: " in line
         if match := _BUFFER.search(line):
-            key, size = (match[1], match[2]), round(float(match[3]) * MIB)
+            key, size = (match[1], match[2], self._contexts), round(float(match[3]) * MIB)
             # Compute buffers are logged again when resized; the others come in several parts.
             self._buffers[key] = size + (0 if match[2] == "compute" else self._buffers.get(key, 0))
         elif match := _OFFLOADED.search(line):
             self.layers_left_behind = int(match[2]) - int(match[1])
+        elif "constructing llama_context" in line:
+            self._contexts += 1
         elif "fitting params to free memory took" in line:
             self._buffers.clear()  # those were the dry run's
         elif line.endswith(": model loaded"):
@@ -62,5 +68,5 @@ class LoadLog:
         if not self._in_request:
             self.last_lines.append(line)
             log("TRACE", f"llama-server: {line}")
-        elif "response: " in line:
+        elif _RESPONSE.match(line):
             self._in_request = False

@@ -6,15 +6,22 @@ from dataclasses import dataclass, replace
 from discover.interpret.launch import launch_spec
 from discover.records.loading import Fit, FitDevice
 from discover.records.report import Device, Report
-from discover.records.text import gib
+from discover.records.text import MIB, gib
 from discover.serving.audit import advice
 from discover.serving.claims import preferred
 from discover.serving.dry_run import DryRuns, Estimate
 from discover.serving.request import Request
 
 _SPLIT_STEPS = 64  # coarse, so that a small change in free memory reuses a remembered dry run
+_ASSUMED_CUDA_CONTEXT = 512 * MIB  # where the scan could not measure it
 _REBALANCES = 2
 _CTX_STEP = 256  # llama.cpp pads each slot's context to this
+
+
+def _overhead(device: Device) -> int:
+    if not device.has_live_memory:
+        return 0  # the server's own figure is already net of it
+    return device.overhead_bytes or (_ASSUMED_CUDA_CONTEXT if device.backend == "CUDA" else 0)
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class Planner:
         return sorted(placements, key=lambda cards: (len(cards), -self._total_room(cards)))
 
     def _room(self, device: Device) -> int:
-        fixed = (device.overhead_bytes or 0) + self.request.reserve_bytes
+        fixed = _overhead(device) + self.request.reserve_bytes
         return self.available[device.id] - fixed
 
     def _total_room(self, devices: Sequence[Device]) -> int:
@@ -105,7 +112,7 @@ class Planner:
                 weight_bytes=weights,
                 context_bytes=context,
                 compute_bytes=compute,
-                overhead_bytes=device.overhead_bytes or 0,
+                overhead_bytes=_overhead(device),
                 reserve_bytes=request.reserve_bytes,
                 free_bytes=self.available[device.id],
             )
@@ -116,7 +123,7 @@ class Planner:
     async def _largest_context(self, devices: Sequence[Device], too_large: _Trial) -> int | None:
         """Use grows almost linearly with context, so interpolation needs only a few dry runs."""
         request = self.request
-        if too_large.estimate and too_large.estimate.lower_bound:
+        if too_large.estimate and too_large.devices[0].context_bytes is None:
             return None
         step = _CTX_STEP * request.parallel
         trained = (request.model.trained_ctx or request.ctx_size) * request.parallel
@@ -175,7 +182,9 @@ class Planner:
                 reserve = gib(request.reserve_bytes)
                 sentences.append(f"With a reserve of {reserve}, less context alone will not do.")
         if lower_bound:
-            sentences.append("This build has no dry run, so the file size stands as a lower bound.")
+            sentences.append(
+                "This is a lower bound: file sizes stand in where there is no dry run."
+            )
         trained = request.model.trained_ctx
         if trained and request.ctx_size > trained * request.parallel:
             sentences.append(f"The server will cap each slot at the trained context, {trained}.")

@@ -19,6 +19,7 @@ _PLACEMENT = (
     *("-ngl", "--gpu-layers", "--n-gpu-layers", "-ot", "--override-tensor", "-sm", "--split-mode"),
     *("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe", "-nkvo", "--no-kv-offload"),
 )
+_COMPANIONS = (("-md", "--model-draft", "--spec-draft-model"), ("-mm", "--mmproj"))
 _OURS = {
     "the device": ("-dev", "--device"),
     "the model": ("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"),
@@ -50,6 +51,7 @@ class Request:
     parallel: int
     reserve_bytes: int
     args: tuple[str, ...]
+    companion_bytes: int  # of models that the dry run leaves out
 
     @classmethod
     def create(
@@ -63,7 +65,8 @@ class Request:
         """Reads the model's header. Sizes in `args` win, as they would for the server."""
         if isinstance(args, str):
             raise InputError("args must be a list of words, not one string")
-        args = tuple(map(str, args))
+        # llama.cpp reads --ctx_size as --ctx-size.
+        args = tuple(w.replace("_", "-") if w.startswith("--") else w for w in map(str, args))
         for what, flags in _OURS.items():
             if clash := next((word for word in args if word in flags), None):
                 raise InputError(f"{clash} cannot be a server argument: give {what} before the --")
@@ -75,7 +78,11 @@ class Request:
         ctx_size = _whole("--ctx-size", own_ctx, ctx_size, _CTX_PER_SLOT * parallel)
         if not isinstance(reserve_bytes, int) or reserve_bytes < 0:
             raise InputError(f"the reserve must be a number of bytes, not {reserve_bytes!r}")
-        return cls(model, ctx_size, parallel, reserve_bytes, without(args, *_CTX, *_PARALLEL))
+        companions = filter(None, (option(args, *flags) for flags in _COMPANIONS))
+        extra = sum(read_model(absolute(path)).file_bytes for path in companions)
+        return cls(
+            model, ctx_size, parallel, reserve_bytes, without(args, *_CTX, *_PARALLEL), extra
+        )
 
     @property
     def places_layers_itself(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import anyio
 
 from discover._log import log
+from discover._tasks import in_thread
 from discover.gather.child import Command, supervise
 from discover.interpret.endings import describe_ending
 from discover.interpret.launch import select_devices
@@ -80,6 +81,8 @@ class Launch:
                 await anyio.sleep(0.005)
         self._log.closed = True
         self._confirm_placement()
+        if await in_thread(self.address.is_shared):
+            raise LaunchError(f"Another server took {self.address.url} at the same moment.")
 
     def audited(self, after: Report) -> Server:
         devices = select_devices(after, [planned.id for planned in self.fit.devices])
@@ -103,7 +106,7 @@ class Launch:
 
     def _audit(self, planned: FitDevice, child_name: str, device: Device, after: Report) -> Audit:
         weights, others = self._log.allocated(child_name)
-        if not self._log.has_buffers:
+        if not self._log.has_buffers or (planned.context_bytes is None and not weights):
             weights = planned.weight_bytes or 0
             others = planned.buffer_bytes - weights
         reading = None

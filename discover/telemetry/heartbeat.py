@@ -32,8 +32,9 @@ class Heartbeat:
             self._due = now
         else:
             # Ticks keep to the first one's grid, so they never drift; missed ones are skipped.
-            self._due += self._interval * (max(now - self._due, 0) // self._interval + 1)
-            await anyio.sleep(self._due - now)
+            due = self._due + self._interval * (max(now - self._due, 0) // self._interval + 1)
+            await anyio.sleep(due - now)
+            self._due = due
         measured_at = datetime.now(UTC)
         samples = []
         for position, gauges in await self._sensors.gauges():

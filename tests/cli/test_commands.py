@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 import discover
+from discover.cli.arguments import parse
 from tests.helpers import COMMAND, FIXTURES, GOOD_LIST, cli
 
 WORKSTATION = FIXTURES / "recordings" / "workstation.json"
@@ -63,6 +64,8 @@ def test_hostile_names_stay_text(form):
 
 
 def test_options_may_come_before_the_command():
+    args = parse(["-v", "--lib-dir", "x", "serve", "m.gguf", "--", "--jinja"])
+    assert (args.verbose, args.lib_dir, args.server_args) == (1, ["x"], ["--jinja"])
     assert json.loads(cli("--json", "-v", "replay", WORKSTATION).stdout)["devices"]
     assert "watch as a library folder" in cli("--lib-dir", "watch", status=2).stderr
 

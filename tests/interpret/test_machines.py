@@ -45,6 +45,23 @@ def test_an_address_outranks_a_name_when_pairing():
     assert rejections(result) == [("Vulkan1", "duplicate")]
 
 
+def test_a_card_keeps_its_id_beside_its_vulkan_twin():
+    rows = [("CUDA0", RTX, 24000), ("Vulkan0", RTX, 24000)]
+    listing = run(*rows, cuda=Driver((FIRST,)), devices=(vulkan(0, RTX, 24000, FIRST.pci_id),))
+    assert [device.id for device in report(listing, nvml=Driver((FIRST,))).devices] == ["GPU-1"]
+
+
+def test_vulkan_overrules_a_small_card_that_looks_like_an_apu():
+    listing = run(("Vulkan0", "RX", 4000), devices=(vulkan(0, "RX", 4000, RADEON.pci_id),))
+    guessed = replace(RADEON, integrated=True)
+    assert report(listing, amd_cards=(guessed,)).devices[0].integrated is False
+
+
+def test_a_card_that_a_finished_probe_missed_is_a_problem():
+    listing = replace(run(("ROCm0", "RX", 4000)), probe=ChildRun("exited", 0))
+    assert codes(report(listing).problems) == ["probe_failed"]
+
+
 def test_names_pair_one_to_one_and_only_with_similar_memory():
     rows = [("CUDA0", RTX, 24000), ("Vulkan0", RTX, 48000)]
     result = report(run(*rows, ("Vulkan1", RTX, 24500), ("Vulkan2", RTX, 24500)))

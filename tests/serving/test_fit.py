@@ -89,6 +89,28 @@ async def test_a_build_with_no_dry_run_counts_all_shards(server, fake_server, tm
             await gpus.fit(first)
 
 
+@pytest.mark.asyncio
+async def test_what_the_dry_run_leaves_out_is_counted_by_file_size(llvmpipe, llama_model):
+    size = llama_model.stat().st_size
+    async with discover.Supervisor(llama_server=llvmpipe) as gpus:
+        plain = await gpus.fit(llama_model)
+        drafted = await gpus.fit(llama_model, args=["--model_draft", llama_model])
+        tensor_split = await gpus.fit(llama_model, args=["-sm", "tensor"])
+    assert drafted.devices[0].weight_bytes == plain.devices[0].weight_bytes + size
+    assert tensor_split.devices[0].weight_bytes == size
+    assert (plain.lower_bound, drafted.lower_bound, tensor_split.lower_bound) == (False, True, True)
+
+
+@pytest.mark.asyncio
+async def test_a_context_is_paid_for_even_if_it_was_not_measured(simulate, bundle, llama_model):
+    machine = simulate("pair")
+    machine.leave_free(1, 0)  # aborts the list before it reaches the other card
+    machine.leave_free(0, 700)
+    async with discover.Supervisor(lib_dirs=[bundle]) as gpus:
+        fit = await gpus.fit(llama_model)
+    assert (fit.fits, fit.devices[0].overhead_bytes) == (False, 512 * MIB)
+
+
 def test_fit_command_says_yes_or_no_by_its_status(llvmpipe, llama_model):
     words = ["fit", llama_model, "--llama-server", llvmpipe]
     assert "fits on Vulkan0" in cli(*words).stdout

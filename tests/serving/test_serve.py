@@ -13,6 +13,7 @@ import pytest
 import discover
 from discover.serving.load_log import LoadLog
 from tests.helpers import GIB, MIB, cli, fetch, processes_of_this_test, start_cli, wait_for
+from tests.simulated.machine import HANG
 
 NO_KERNELS = ["--no-warmup"]  # the simulated driver cannot run any
 PROMPT = "my-private-prompt"
@@ -70,13 +71,15 @@ async def test_prompts_stay_out_of_logs_even_from_a_verbose_server(
         gpus.serve(llama_model, args=args, port=port, progress=send_early),
     ):
         await anyio.to_thread.run_sync(send_early, 100)
-    assert PROMPT in (tmp_path / "own.log").read_text()
+    assert PROMPT.encode() in (tmp_path / "own.log").read_bytes()
     assert not any(PROMPT in record["message"] for record in logs)
 
 
 def test_a_request_during_the_load_is_withheld_over_all_its_lines():
     log = LoadLog()
-    log.hear("stderr", b'srv  log_server_r: request:  {\n"prompt": "error: secret"}\n')
+    log.hear(
+        "stderr", b'srv  log_server_r: request:  {\n"a": "x: response: y",\n"b": "error: secret"}\n'
+    )
     log.hear("stderr", b"srv  log_server_r: response: {}\nerror: out of memory\n.....")
     assert (list(log.last_lines), log.percent) == (["error: out of memory"], 5)
 
@@ -217,6 +220,43 @@ def test_the_server_does_not_outlive_the_command(number, status, simulate, bundl
     assert "gpu heartbeat" in said[3]
     assert command.returncode == status
     wait_for(lambda: not processes_of_this_test())
+
+
+@pytest.mark.asyncio
+async def test_a_port_shared_with_a_late_rival_is_refused(simulate, bundle, llama_model):
+    async def launch():
+        async with gpus.serve(llama_model, args=NO_KERNELS, port=port):
+            await anyio.sleep_forever()
+
+    machine = simulate("single")
+    machine.break_call("cuInit", HANG)  # holds both back until each has found the port free
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    async with discover.Supervisor(lib_dirs=[bundle]) as gpus:
+        launches = []
+        for _ in range(2):
+            launches.append(asyncio.create_task(launch()))
+            await anyio.sleep(0.3)
+        machine.repair()
+        await asyncio.wait(launches, timeout=60, return_when=asyncio.FIRST_COMPLETED)
+        for each in launches:
+            each.cancel()
+        outcomes = await asyncio.gather(*launches, return_exceptions=True)
+    assert any("Another server" in str(outcome) for outcome in outcomes)
+
+
+def test_buffers_are_summed_for_their_device():
+    log = LoadLog()
+    lines = [
+        "OpenCL model buffer size = 8.00 MiB",
+        "CPU_Mapped model buffer size = 1.00 MiB",
+        "OpenCL compute buffer size = 9.00 MiB",
+        "OpenCL compute buffer size = 2.00 MiB",
+        "llama_context: constructing llama_context",
+        "OpenCL compute buffer size = 1.00 MiB\n",
+    ]
+    log.hear("stderr", "\n".join(lines).encode())
+    assert log.allocated("GPUOpenCL") == (8 * MIB, 3 * MIB)
 
 
 def test_a_taken_port_is_refused(llama_model):

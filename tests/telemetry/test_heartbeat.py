@@ -94,8 +94,19 @@ async def test_ticks_keep_to_a_grid(monkeypatch):
             await anext(ticks)
             times.append(clock.now)
             clock.now += work
-        await anyio.lowlevel.checkpoint()
     assert times == [100, 110, 120, 150]
+
+
+@pytest.mark.asyncio
+async def test_a_cancelled_wait_does_not_put_off_the_next_tick():
+    async with discover.Supervisor() as gpus:
+        ticks = gpus.heartbeat(interval=0.5)
+        await anext(ticks)
+        for _ in range(100):
+            with anyio.move_on_after(0.001):
+                await anext(ticks)
+        with anyio.fail_after(10):
+            assert await anext(ticks) == []
 
 
 @pytest.mark.parametrize("interval", [0, -1, float("nan"), "soon"])
