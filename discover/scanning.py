@@ -90,11 +90,12 @@ class Scan:
             nonlocal installation
             from discover.gather.libraries import read_libraries
 
-            import_module("discover.gather.steps")
+            import_module("discover.gather.variants")
             installation = read_libraries(found, self._environment)
 
         machine = await self._machine_while(read_files)
         from discover.gather.steps import Steps
+        from discover.gather.variants import run_variants
         from discover.interpret.choose import Chooser
 
         platform = self._options.platform
@@ -102,7 +103,7 @@ class Scan:
         steps = Steps(installation, self._environment, platform, self._deadline, anyio.Event())
         async with task_group() as tasks:
             tasks.start_soon(self._use_the_wait, steps.spawned)
-            runs = await steps.run_all(Chooser(machine, recorded))
+            runs = await run_variants(steps, Chooser(machine, recorded))
         readings = await self._sensors.readings()
         if machine.nvml is NVML_SILENT:  # it may have answered since
             machine = replace(machine, nvml=self._sensors.nvml)

@@ -200,7 +200,6 @@ async def test_a_linked_build_with_no_driver_cannot_answer(server):
 
 @pytest.mark.parametrize(("fault", "code"), [("abort()", "server_failed"), ("pause()", "timeout")])
 async def test_a_bad_variant_does_not_cost_the_others(fault, code, simulate, own_bundle):
-    simulate("single")
     source = f"void *ggml_backend_init(void) {{ {fault}; return 0; }}"
     command = ["cc", "-shared", "-include", "stdlib.h", "-include", "unistd.h", "-xc", "-", "-o"]
     plugin = own_bundle / "cuda_v13" / "libggml-cuda.so"
@@ -211,6 +210,13 @@ async def test_a_bad_variant_does_not_cost_the_others(fault, code, simulate, own
     report = await discover.scan(lib_dirs=[own_bundle], timeout=9)
     assert report.devices[0].cuda_runtime_version == "12.9"
     assert code in codes(report.problems)
+
+
+async def test_a_slow_first_choice_still_wins_and_its_stand_in_is_no_problem(simulate, bundle):
+    machine = simulate("single", context_ms=4000)
+    report = await discover.scan(lib_dirs=[bundle], timeout=9)
+    assert (report.devices[0].cuda_runtime_version, report.problems) == ("13.0", [])
+    assert machine.state.starts == 6
 
 
 @pytest.mark.parametrize("effect", [CRASH, HANG])

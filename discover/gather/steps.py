@@ -1,4 +1,4 @@
-"""Runs a scan's three steps side by side, for each variant that is worth it."""
+"""Runs a scan's three steps side by side, with one variant."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,6 @@ import anyio
 from discover._tasks import in_thread, task_group
 from discover.gather.child import Command, capture
 from discover.gather.probing import probe_argv, read_findings
-from discover.interpret.choose import Chooser
 from discover.interpret.variables import METAL_TENSOR_OFF, loader_setting
 from discover.records.recording import ChildRun, Installation, Library, VariantRun
 from discover.records.text import path_parts
@@ -34,9 +33,10 @@ def variant_environment(
 
 
 @dataclass
-class _Attempt:
+class Attempt:
+    """A run in progress."""
+
     variant: Library | None
-    run: VariantRun | None = None
     limits: list[anyio.CancelScope] = field(default_factory=list)
 
     def cut_off(self, deadline: float) -> None:
@@ -52,58 +52,14 @@ class Steps:
     deadline: float
     spawned: anyio.Event  # set once the first child is on its way
 
-    async def run_all(self, chooser: Chooser) -> tuple[VariantRun, ...]:
-        queues = chooser.queues(self.installation.variants)
-        runs: list[VariantRun] = []
-
-        async def run_backend(queue: list[Library]) -> None:
-            runs.extend(await self._run_queue(queue, chooser))
-
-        if not queues:
-            return (await self._run(_Attempt(None)),)
-        async with task_group() as tasks:
-            for queue in queues:
-                tasks.start_soon(run_backend, queue)
-        return tuple(runs)
-
-    async def _run_queue(self, queue: list[Library], chooser: Chooser) -> list[VariantRun]:
-        """Try one backend's variants in turn. One that stalls runs on beside the next."""
-        attempts: list[_Attempt] = []
-        patience = (self.deadline - anyio.current_time()) / (len(queue) + 1)
-
-        def finished() -> list[VariantRun]:
-            return [each.run for each in attempts if each.run]
-
-        async def attempt(this: _Attempt, done: anyio.Event) -> None:
-            this.run = await self._run(this)
-            done.set()
-            for other in attempts:
-                if other.variant and not chooser.worth_running(other.variant, finished()):
-                    other.cut_off(anyio.current_time())
-
-        async with task_group() as tasks:
-            for variant in queue:
-                if chooser.worth_running(variant, finished()):
-                    attempts.append(_Attempt(variant))
-                    tasks.start_soon(attempt, attempts[-1], done := anyio.Event())
-                    with anyio.move_on_after(patience):
-                        await done.wait()
-        runs = finished()
-        # A stand-in that we cut short, because the first choice answered after all, did not fail.
-        while len(runs) > 1 and _timed_out(runs[-1]) and not _timed_out(runs[0]):
-            if anyio.current_time() >= self.deadline:
-                break
-            runs.pop()
-        return runs
-
-    async def _run(self, attempt: _Attempt) -> VariantRun:
+    async def run(self, attempt: Attempt) -> VariantRun:
         run = await self._run_steps(attempt, {})
         said = "\n".join(line for step in (run.start, run.listing) if step for line in step.stderr)
         if _METAL_TENSOR_FAILURE.search(said) and METAL_TENSOR_OFF not in self.environment:
             return await self._run_steps(attempt, {METAL_TENSOR_OFF: "1"})
         return run
 
-    async def _run_steps(self, attempt: _Attempt, added: dict[str, str]) -> VariantRun:
+    async def _run_steps(self, attempt: Attempt, added: dict[str, str]) -> VariantRun:
         variant, server = attempt.variant, self.installation.server
         backend_path = variant.path if variant and variant.needs_backend_path else None
         lib_dirs = self.installation.lib_dirs(variant)
@@ -143,7 +99,3 @@ class Steps:
             tasks.start_soon(start_server)
             tasks.start_soon(probe, argv)
         return run
-
-
-def _timed_out(run: VariantRun) -> bool:
-    return run.listing is not None and run.listing.ending == "timeout"

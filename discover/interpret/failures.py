@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterator
 
 from discover.interpret.endings import describe_ending
+from discover.interpret.evidence import RunEvidence
 from discover.interpret.log import read_run
-from discover.interpret.merge import RunEvidence
 from discover.interpret.vendors import lacks_card_for
 from discover.interpret.verdicts import driver_for, runtime_of
 from discover.records.recording import ChildRun, VariantRun

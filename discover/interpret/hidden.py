@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from discover.interpret.evidence import Candidate
 from discover.interpret.identity import bare_uuid, pair
-from discover.interpret.merge import Candidate
 from discover.interpret.variables import (
     CUDA_MASK,
     DEVICE_COUNT,

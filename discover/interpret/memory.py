@@ -6,8 +6,8 @@ from dataclasses import asdict
 from datetime import datetime
 
 from discover.interpret.backends import CUDA_FAMILY
+from discover.interpret.evidence import Candidate
 from discover.interpret.identity import similar
-from discover.interpret.merge import Candidate
 from discover.records.recording import Memory, Readings
 from discover.records.report import Device, MemoryReading, Problem, Report
 from discover.records.text import GIB, MIB, gib

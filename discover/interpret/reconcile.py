@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from discover.interpret.choose import newness
+from discover.interpret.evidence import Candidate, RunEvidence
 from discover.interpret.identity import is_direct3d, pair
-from discover.interpret.merge import Candidate, RunEvidence
+from discover.interpret.merge import candidates_in
 from discover.records.report import Device, Rejected
 
 
 def best_of_variants(runs: Sequence[RunEvidence]) -> list[Candidate]:
     """Each backend's view of each card, from the best variant that can use it."""
-    seen = [(evidence, evidence.candidates()) for evidence in runs]
+    seen = [(evidence, candidates_in(evidence)) for evidence in runs]
     seen.sort(key=lambda item: _merit(*item), reverse=True)
     best: list[Candidate] = []
     for _, candidates in seen:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from discover.interpret import missing
 from discover.interpret.backends import backend_and_index
+from discover.interpret.evidence import Candidate, RunEvidence
 from discover.interpret.failures import backend_problems, step_problems
 from discover.interpret.hidden import hidden_by, hidden_cards, vendor_masks
 from discover.interpret.log import Log, read_run
 from discover.interpret.memory import blame_abort, host_reading, measure
-from discover.interpret.merge import Candidate, RunEvidence
 from discover.interpret.reconcile import best_of_variants, reject_duplicates
 from discover.interpret.variables import VULKAN_MASK
 from discover.interpret.vendors import VENDORS

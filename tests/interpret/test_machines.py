@@ -8,6 +8,7 @@ import discover
 from discover.records.recording import (
     Card,
     ChildRun,
+    CudaCode,
     Driver,
     GgmlDevice,
     Memory,
@@ -280,6 +281,27 @@ def test_a_failed_listing_is_decoded(ending, code, words):
     with pytest.raises(discover.DiscoveryError) as raised:
         report(VariantRun(listing=ending))
     assert any(each.code == code and words in each.message for each in raised.value.problems)
+
+
+def test_each_card_gets_the_best_variant_that_can_use_it():
+    def variant_run(major, *architectures):
+        code = tuple(CudaCode("sass", Version(*each)) for each in architectures)
+        facts = {
+            "cuda_runtime_version": f"{major}.0",
+            "needs_backend_path": True,
+            "cuda_code": code,
+        }
+        rows = [("CUDA0", RTX, 24000), ("CUDA1", "GTX", 8000)]
+        cards = (FIRST, replace(SECOND, name="GTX", compute_capability=Version(6, 1)))
+        return run(*rows, variant=library("CUDA", f"/o/v{major}", **facts), cuda=Driver(cards))
+
+    def runtimes(*runs):
+        result = report(*runs)
+        assert result.rejected == []
+        return [device.cuda_runtime_version for device in result.devices]
+
+    assert runtimes(variant_run(12, (6, 1)), variant_run(13, (8, 9))) == ["13.0", "12.0"]
+    assert runtimes(variant_run(12, (6, 1), (8, 9)), variant_run(13, (8, 9))) == ["12.0", "12.0"]
 
 
 def test_devices_of_two_plug_ins_cannot_share_a_process():
