@@ -1,3 +1,3 @@
 from discover.cli.main import main
 
-raise SystemExit(main())
+main()

@@ -23,11 +23,14 @@ from tests.simulated.machine import Machine
 DELAYS = {"start_ms": 250, "context_ms": 150, "nvml_ms": 30}
 COMMAND = [sys.executable, "-m", "discover"]
 # Runs the command, then prints its own peak memory, which leaves out its children's.
-PEAK = (
-    "import atexit, re, runpy, sys; atexit.register(lambda: print("
-    r"re.search(r'VmHWM:\s+(\d+)', open('/proc/self/status').read())[1], file=sys.stderr));"
-    "runpy.run_module('discover', run_name='__main__')"
-)
+PEAK = r"""
+import os, re, runpy, sys
+def leave(status, really=os._exit):
+    print(re.search(r"VmHWM:\s+(\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
+    really(status)
+os._exit = leave
+runpy.run_module("discover", run_name="__main__")
+"""
 
 
 class Bench:

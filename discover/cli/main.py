@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from discover.cli.arguments import parse
 from discover.cli.output import complain, print_json, start_logging
@@ -16,11 +17,10 @@ _MODULES = {"replay": "replay", "watch": "watch", "fit": "load", "serve": "load"
 _BROKEN_PIPE = 141
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(50_000)  # imports make many objects and no garbage
-    sys.setswitchinterval(0.0005)  # or a thread that imports keeps the event loop waiting
+def main() -> NoReturn:
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
     try:
-        status = _run(sys.argv[1:] if argv is None else argv)
+        status = _run(sys.argv[1:])
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -31,9 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             complain(
                 f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
             )
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would flush again, and fail again
-    gc.freeze()  # spares the exit a last collection
-    return status
+    # Everything is written and every child is gone. Unloading modules would only take time.
+    os._exit(status)
 
 
 def _run(argv: Sequence[str]) -> int:

@@ -4,14 +4,19 @@ It runs in a child with the standard library only. Each finding is printed at on
 of `[path, value]`, so a crash in one library keeps what the others said.
 """
 
+from __future__ import annotations
+
 import ctypes
 import json
 import os
 import re
 import sys
-from collections.abc import Iterable
 from ctypes import CDLL, POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
-from typing import Any
+
+TYPE_CHECKING = False  # importing typing would take a fifth of this script's own time
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
 
 MARK = "finding: "
 _NO_DEVICE = 100  # in CUDA and HIP alike

@@ -18,7 +18,7 @@ LIST_FLAGS = ("--verbose", "--offline", "--list-devices")
 _START_FLAGS = ("--verbose", "--offline", "--no-webui", "--host", "127.0.0.1", "--port", "0")
 _LEAST_WAIT_FOR_DETAIL = 3.0
 # Drivers start one process at a time, and --list-devices has the most to do afterwards.
-_HEAD_START = 0.03
+_HEAD_START = 0.02
 _METAL_TENSOR_FAILURE = re.compile(
     r"cooperative tensor|failed to initialize the Metal library", re.I
 )
@@ -96,6 +96,6 @@ class Steps:
             argv = await in_thread(probe_argv, self.installation, variant, env, self.platform)
             self.spawned.set()
             await anyio.sleep(_HEAD_START)
-            tasks.start_soon(start_server)
             tasks.start_soon(probe, argv)
+            tasks.start_soon(start_server)
         return run

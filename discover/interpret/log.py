@@ -67,8 +67,8 @@ class Log:
         return self
 
     def _read_message(self, message: str) -> None:
-        for keyword, pattern, handle in _RULES:
-            if keyword in message and (match := pattern.search(message)):
+        for keyword, pattern, handle in _FORMATS:
+            if keyword in message and (match := re.search(pattern, message)):
                 self.recognised = True
                 handle(self, match)
                 return
@@ -197,7 +197,6 @@ _FORMATS: list[tuple[str, str, _Handler]] = [
     ("ggml_", r"\bggml_\w{1,60}: ", Log._recognise_only),
     ("load_backend: ", r"load_backend: ", Log._recognise_only),
 ]
-_RULES = [(keyword, re.compile(pattern), handle) for keyword, pattern, handle in _FORMATS]
 _MAY_MATTER = re.compile("|".join(dict.fromkeys(re.escape(keyword) for keyword, _, _ in _FORMATS)))
 
 

@@ -39,7 +39,7 @@ ProblemCode = Literal[
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True)
 
 
 class MemoryReading(Record):
