@@ -82,6 +82,22 @@ async def test_a_damaged_or_unwritable_cache_is_a_miss(simulate, bundle, tmp_pat
     assert (await discover.scan(lib_dirs=[bundle])).devices
 
 
+async def test_another_users_entry_is_not_trusted(simulate, bundle, monkeypatch):
+    simulate("single")
+    await discover.scan(lib_dirs=[bundle])
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    assert not (await discover.scan(lib_dirs=[bundle])).cached
+
+
+async def test_a_backend_that_failed_for_now_is_not_remembered(simulate, bundle, rocm, tmp_path):
+    machine = simulate("amd")
+    machine.state.cuda_version = 13000
+    machine.break_call("cuInit", 999)
+    report = await discover.scan(lib_dirs=[bundle, *rocm["lib_dirs"]])
+    assert report.devices
+    assert entries(tmp_path) == []
+
+
 async def test_twenty_commands_may_race(simulate, bundle, tmp_path):
     machine = simulate("single")
     commands = [start_cli("--lib-dir", bundle, "--json", "--timeout", 100) for _ in range(20)]

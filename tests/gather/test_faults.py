@@ -125,6 +125,14 @@ async def test_children_are_isolated(fake_server, tmp_path, monkeypatch):
 
 
 @pytest.mark.asyncio
+async def test_list_devices_is_the_last_flag(fake_server):
+    server = fake_server(
+        f'{STARTS_WELL}[ "$*" = "--verbose --offline --list-devices" ] || exit 1; {GOOD_LIST}'
+    )
+    assert (await discover.scan(llama_server=server)).problems == []
+
+
+@pytest.mark.asyncio
 async def test_metal_is_retried_without_its_tensor_api(fake_server):
     failure = "error: Input types must match cooperative tensor types"
     server = fake_server(

@@ -58,6 +58,12 @@ def test_a_replay_matches_the_live_report_and_touches_nothing(simulate, bundle, 
     assert counts == (machine.state.starts, machine.state.nvml_starts) == (6, 2)
 
 
+def test_the_probe_reads_the_first_ggml_interface(server, tmp_path):
+    cli("record", saved := tmp_path / "old.json", "--llama-server", server("old"))
+    devices = parse_recording(saved.read_text()).runs[0].findings.devices
+    assert {device.name: device.kind for device in devices} == {"BLAS": "other", "CPU": "other"}
+
+
 def test_a_failed_scan_is_recorded_without_secrets_or_names(fake_server, tmp_path, monkeypatch):
     private = {"USER": "mallory", "MY_SERVICE_TOKEN": "s3cr3t-value", "UNRELATED": "diary-entry"}
     for name, value in private.items():

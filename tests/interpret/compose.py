@@ -2,15 +2,35 @@
 
 from discover.interpret.report import interpret
 from discover.records.recording import (
+    Card,
     ChildRun,
     Findings,
+    GgmlDevice,
     Installation,
     Library,
     Machine,
+    Memory,
+    PciCard,
     Readings,
     Recording,
     VariantRun,
 )
+from discover.records.values import Version
+from tests.helpers import MIB
+
+RTX = "NVIDIA GeForce RTX 4090"
+FIRST, SECOND = (
+    Card(RTX, f"GPU-{n}", f"0000:0{n}:00.0", 24000 * MIB, compute_capability=Version(8, 9))
+    for n in (1, 2)
+)
+RADEON = Card(pci_id="0000:03:00.0", total_bytes=16000 * MIB, gfx_target="gfx1100")
+ON_BUS = PciCard(FIRST.pci_id, 0x10DE, "nvidia")
+AMD_ON_BUS = PciCard(RADEON.pci_id, 0x1002, "amdgpu")
+ARCHS = {"CUDA": {"ARCHS": "890"}}
+
+
+def vulkan(index, description, mib, pci_id=None, kind="gpu"):
+    return GgmlDevice(f"Vulkan{index}", description, kind, pci_id, Memory(mib * MIB, 0))
 
 
 def library(backend, folder="/llama", **facts):
@@ -20,7 +40,9 @@ def library(backend, folder="/llama", **facts):
 
 def run(*rows, stderr=(), variant=None, **findings):
     """Each row is (name, description, total MiB)."""
-    listed = [f"  {name}: {text} ({mib} MiB, {mib - 100} MiB free)" for name, text, mib in rows]
+    listed = [
+        f"  {name}: {text} ({mib} MiB, {max(mib - 100, 0)} MiB free)" for name, text, mib in rows
+    ]
     listing = ChildRun("exited", 0, ("Available devices:", *listed), tuple(stderr))
     return VariantRun(variant, listing=listing, findings=Findings(complete=True, **findings))
 

@@ -18,21 +18,19 @@ from discover.records.recording import (
 )
 from discover.records.values import Version
 from tests.helpers import GIB, MIB, codes, names, rejections
-from tests.interpret.compose import library, report, run
-
-RTX = "NVIDIA GeForce RTX 4090"
-FIRST, SECOND = (
-    Card(RTX, f"GPU-{n}", f"0000:0{n}:00.0", 24000 * MIB, compute_capability=Version(8, 9))
-    for n in (1, 2)
+from tests.interpret.compose import (
+    AMD_ON_BUS,
+    ARCHS,
+    FIRST,
+    ON_BUS,
+    RADEON,
+    RTX,
+    SECOND,
+    library,
+    report,
+    run,
+    vulkan,
 )
-RADEON = Card(pci_id="0000:03:00.0", total_bytes=16000 * MIB, gfx_target="gfx1100")
-ON_BUS = PciCard(FIRST.pci_id, 0x10DE, "nvidia")
-AMD_ON_BUS = PciCard(RADEON.pci_id, 0x1002, "amdgpu")
-ARCHS = {"CUDA": {"ARCHS": "890"}}
-
-
-def vulkan(index, description, mib, pci_id=None, kind="gpu"):
-    return GgmlDevice(f"Vulkan{index}", description, kind, pci_id, Memory(mib * MIB, 0))
 
 
 def test_an_address_outranks_a_name_when_pairing():
@@ -302,6 +300,44 @@ def test_each_card_gets_the_best_variant_that_can_use_it():
 
     assert runtimes(variant_run(12, (6, 1)), variant_run(13, (8, 9))) == ["13.0", "12.0"]
     assert runtimes(variant_run(12, (6, 1), (8, 9)), variant_run(13, (8, 9))) == ["12.0", "12.0"]
+
+
+def test_native_code_beats_a_newer_variant():
+    def variant_run(major, code):
+        variant = library(
+            "CUDA", f"/o/v{major}", cuda_runtime_version=f"{major}.0", cuda_code=(code,)
+        )
+        driver = Driver((FIRST,), cuda_version=Version(13, 0))
+        return run(("CUDA0", RTX, 24000), variant=variant, cuda=driver)
+
+    native, jit = (CudaCode(kind, Version(8, 9)) for kind in ("sass", "ptx"))
+    assert report(variant_run(12, native), variant_run(13, jit)).devices[0].kernels == "native"
+
+
+def test_a_variant_too_new_for_the_driver_is_no_problem_if_another_works():
+    said = ["failed to initialize CUDA: CUDA driver version is insufficient for CUDA runtime"]
+    new = run(stderr=said, variant=library("CUDA", "/o/v13"))
+    old = run(
+        ("CUDA0", RTX, 24000),
+        variant=library("CUDA", "/o/v12"),
+        cuda=Driver((FIRST,)),
+        features=ARCHS,
+    )
+    assert report(new, old).problems == []
+
+
+@pytest.mark.parametrize(("requested", "expected"), [(False, []), (True, ["library_missing"])])
+def test_no_driver_for_no_card_matters_only_if_that_variant_was_asked_for(requested, expected):
+    variant = library("CUDA", "/o/v12", requested=requested)
+    errors = {variant.path: "libcuda.so.1: cannot open shared object file"}
+    assert (
+        codes(report(run(variant=variant, load_errors=errors), pci_cards=()).problems) == expected
+    )
+
+
+def test_a_vulkan_launch_hides_the_cuda_cards():
+    result = report(run(("CUDA0", RTX, 24000), ("Vulkan0", "Arc", 8000)))
+    assert discover.launch_spec(result, "Vulkan0").env["CUDA_VISIBLE_DEVICES"] == "-1"
 
 
 def test_devices_of_two_plug_ins_cannot_share_a_process():

@@ -5,7 +5,11 @@ import pytest
 
 import discover
 from discover.serving import model as gguf_reader
+from discover.serving.dry_run import Buffers, Estimate
+from discover.serving.planner import Planner
+from discover.serving.request import Request
 from tests.helpers import MIB, cli, steps_run
+from tests.interpret import compose
 from tests.simulated import models
 
 
@@ -109,6 +113,23 @@ async def test_a_context_is_paid_for_even_if_it_was_not_measured(simulate, bundl
     async with discover.Supervisor(lib_dirs=[bundle]) as gpus:
         fit = await gpus.fit(llama_model)
     assert (fit.fits, fit.devices[0].overhead_bytes) == (False, 512 * MIB)
+
+
+@pytest.mark.asyncio
+async def test_layers_shift_off_a_card_that_comes_up_short(llama_model):
+    class Lopsided:
+        """Composed dry runs, in which the first card holds all the compute buffers."""
+
+        async def estimate(self, request, spec, devices, split):
+            first, second = (8000 * MIB * share // sum(split) for share in split)
+            return Estimate((Buffers(first, 0, 1500 * MIB), Buffers(second, 0, 0)), 0)
+
+    report = compose.report(compose.run(("SYCL0", "Arc", 6000), ("SYCL1", "Arc", 6000)))
+    request = Request.create(llama_model, None, None, 0, [])
+    available = dict.fromkeys(("SYCL0", "SYCL1"), 5000 * MIB)
+    fit = await Planner(request, report, available, Lopsided()).plan(report.devices)
+    assert fit.fits
+    assert fit.tensor_split[0] < fit.tensor_split[1]
 
 
 def test_fit_command_says_yes_or_no_by_its_status(llvmpipe, llama_model):
