@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from discover.records.loading import LaunchSpec
     from discover.records.report import Report
 
+_SHORT_HEARTBEAT = (
+    " {gpu_device}: {vram_used_mb}/{vram_total_mb} MiB, {gpu_utilization_pct}% busy,"
+    " {gpu_temp_c} C, {power_watts} W"
+)
+
 
 def print_json(record: BaseModel, indent: int | None = 2) -> None:
     print(record.model_dump_json(indent=indent, ensure_ascii=True), flush=True)
@@ -39,10 +44,15 @@ def start_logging(level: str, heartbeats_to_stdout: bool = False) -> None:
 
     def write(message: Message) -> None:
         record = message.record
-        fields = (f" {key}={_field(value)}" for key, value in record["extra"].items())
-        is_result = heartbeats_to_stdout and record["message"] == "gpu heartbeat"
-        line = f"{record['time']:%H:%M:%S} {record['level'].name:<7} {record['message']}"
-        print(line + "".join(fields), file=sys.stdout if is_result else sys.stderr, flush=True)
+        is_heartbeat = record["message"] == "gpu heartbeat"
+        stream = sys.stdout if is_heartbeat and heartbeats_to_stdout else sys.stderr
+        fields = {key: _field(value) for key, value in record["extra"].items()}
+        if is_heartbeat and stream.isatty():
+            details = _SHORT_HEARTBEAT.format_map(fields)
+        else:
+            details = "".join(f" {key}={value}" for key, value in fields.items())
+        line = f"{record['time']:%H:%M:%S} {record['level'].name:<7} {record['message']}{details}"
+        print(line, file=stream, flush=True)
 
     logger.remove()
     logger.add(write, level=level, catch=False)

@@ -53,6 +53,7 @@ def test_watch_is_a_table_on_a_terminal(simulate):
     output = on_a_terminal("watch", "--count", 1)
     assert "45 °C" in output
     assert "gpu heartbeat" not in output
+    assert "heartbeat 0: 900/24564 MiB, 12% busy" in on_a_terminal("watch", "--count", 1, "-v")
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])
