@@ -141,6 +141,7 @@ async def _scan_node(
         runtime_env={"env_vars": _KEEP_MASKS},
         scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
     )(scan_here)
+    # Never cancelled: it ends by its own timeout, and a cancel that races its end aborts Ray.
     reference = await in_thread(task.remote)
     try:
         answered, text = await in_thread(lambda: ray.get(reference, timeout=seconds))
@@ -153,5 +154,3 @@ async def _scan_node(
             return failure(f"lacks a package ({cause})", "Install llama-discover on every node.")
         summary = str(cause).strip().partition("\n")[0].rstrip(".")
         return failure(f"failed: {summary}", "Run the scan on that node to see more.")
-    finally:
-        ray.cancel(reference, force=True)

@@ -97,10 +97,13 @@ with tempfile.TemporaryDirectory(dir="/tmp") as short:  # Ray's socket paths mus
     results["slow"] = asyncio.run(scan(timeout=4))
     results["killed"] = asyncio.run(scan_while_killing(worker, single))
 
-    (folder / "bare").mkdir()
-    (folder / "bare" / "sitecustomize.py").write_text("import sys; sys.modules['discover'] = None")
-    add_node("bare", {"PYTHONPATH": str(folder / "bare")}, num_gpus=0)
-    results["later"] = asyncio.run(scan())
+    stuck = "types.SimpleNamespace(scan=lambda **_: time.sleep(999))"
+    for role, package in (("bare", "None"), ("stuck", stuck)):
+        (folder / role).mkdir()
+        code = f"import sys, time, types; sys.modules['discover'] = {package}"
+        (folder / role / "sitecustomize.py").write_text(code)
+        add_node(role, {"PYTHONPATH": str(folder / role)}, num_gpus=0)
+    results["later"] = asyncio.run(scan(timeout=8))
     ray.shutdown()
     cluster.shutdown()
 

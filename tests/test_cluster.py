@@ -66,13 +66,15 @@ def test_a_node_killed_mid_scan_does_not_cost_the_others(results):
     assert summary(results["killed"]) == {"head": (2,), "worker": (0, "node_failed")}
 
 
-def test_dead_nodes_and_nodes_without_the_package_are_explained(results):
+def test_dead_stuck_and_unequipped_nodes_are_explained(results):
     nodes = results["later"]
     assert summary(nodes) == {
         "head": (2,),
         "worker": (0, "node_failed"),
         "bare": (0, "node_failed"),
+        "stuck": (0, "node_failed"),
     }
+    assert "did not answer in 18 s" in nodes["stuck"]["report"]["problems"][0]["message"]
     assert "Install llama-discover" in nodes["bare"]["report"]["problems"][0]["fix"]
 
 
