@@ -47,10 +47,10 @@ async def supervise(
     However this ends, the child and its descendants are dead afterwards.
     """
     with scratch_folder(command.isolated) as scratch:
-        folder, env = isolate(command.env, scratch) if command.isolated else (None, command.env)
         guard, strays = None, True
         try:
             guard = new_guard(sys.platform, scratch)
+            folder, env = isolate(command.env, scratch) if command.isolated else (None, command.env)
             with anyio.CancelScope(shield=True):  # a half-started child would be nobody's
                 process = await anyio.open_process(
                     command.argv,

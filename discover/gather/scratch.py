@@ -11,11 +11,11 @@ _LLAMA_SETTINGS = ("LLAMA_", "AIP_", "MTMD_", "HF_")
 
 @contextmanager
 def scratch_folder(wanted: bool) -> Iterator[str | None]:
-    """None if it is not wanted, or the disk is full."""
+    """A name for `isolate` to create, so that a watchdog can know it before it exists."""
     folder = None
     if wanted:
-        with suppress(OSError):
-            folder = tempfile.mkdtemp(prefix="llama-discover-")
+        with suppress(OSError):  # no folder is writable
+            folder = os.path.join(tempfile.gettempdir(), f"llama-discover-{os.urandom(8).hex()}")
     try:
         yield folder
     finally:
@@ -29,7 +29,11 @@ def _without_llama_settings(env: Mapping[str, str]) -> dict[str, str]:
 
 def isolate(env: Mapping[str, str], scratch: str | None) -> tuple[str, dict[str, str]]:
     """The working folder and environment of an isolated child."""
-    folder = scratch or os.path.dirname(__file__)  # holds no library, model or config either
+    folder = os.path.dirname(__file__)  # on a full disk: it holds no library or config either
+    if scratch:
+        with suppress(OSError):
+            os.mkdir(scratch, 0o700)
+            folder = scratch
     config_home = env.get("XDG_CONFIG_HOME") or os.path.join(env.get("HOME", "/"), ".config")
     return folder, {
         **_without_llama_settings(env),

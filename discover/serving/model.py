@@ -28,7 +28,7 @@ class Model:
     path: str
     file_bytes: int  # of all shards
     trained_ctx: int | None
-    modified: tuple[int, ...]
+    modified: tuple[int, ...]  # so that a replaced file is another model
 
 
 def read_model(path: str) -> Model:

@@ -145,12 +145,9 @@ async def test_metal_is_retried_without_its_tensor_api(fake_server):
 
 @pytest.mark.asyncio
 async def test_a_full_disk_does_not_stop_a_scan(fake_server, monkeypatch):
-    monkeypatch.setattr(
-        "tempfile.mkdtemp", Mock(side_effect=OSError(28, "No space left on device"))
-    )
-    assert names(await discover.scan(llama_server=fake_server(STARTS_WELL + GOOD_LIST))) == [
-        "SYCL0"
-    ]
+    server = fake_server(STARTS_WELL + GOOD_LIST)
+    monkeypatch.setattr(os, "mkdir", Mock(side_effect=OSError(28, "No space left on device")))
+    assert names(await discover.scan(llama_server=server)) == ["SYCL0"]
 
 
 @pytest.mark.asyncio
