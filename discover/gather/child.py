@@ -1,6 +1,7 @@
 """The one way in which this package runs a process."""
 
 import re
+import shutil
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from anyio.abc import ByteReceiveStream, Process
 from discover._log import log
 from discover._tasks import in_thread, task_group
 from discover.gather.guard import Guard, new_guard
-from discover.gather.scratch import isolate, scratch_folder
+from discover.gather.scratch import isolate, scratch_name
 from discover.interpret.lines import Lines
 from discover.records.recording import ChildRun
 
@@ -46,34 +47,36 @@ async def supervise(
 
     However this ends, the child and its descendants are dead afterwards.
     """
-    with scratch_folder(command.isolated) as scratch:
-        guard, strays = None, True
+    scratch = scratch_name() if command.isolated else None
+    guard, strays = None, True
+    try:
+        guard = new_guard(sys.platform, scratch)
+        folder, env = isolate(command.env, scratch) if command.isolated else (None, command.env)
+        with anyio.CancelScope(shield=True):  # a half-started child would be nobody's
+            process = await anyio.open_process(
+                command.argv,
+                stdin=DEVNULL,
+                cwd=folder,
+                env={**env, **guard.environment},
+                **guard.spawn_options,
+            )
+        guard.adopt(process.pid)
+        on_start(process.pid)
+        watch = _Watch(process, guard, listener, limit)
         try:
-            guard = new_guard(sys.platform, scratch)
-            folder, env = isolate(command.env, scratch) if command.isolated else (None, command.env)
-            with anyio.CancelScope(shield=True):  # a half-started child would be nobody's
-                process = await anyio.open_process(
-                    command.argv,
-                    stdin=DEVNULL,
-                    cwd=folder,
-                    env={**env, **guard.environment},
-                    **guard.spawn_options,
-                )
-            guard.adopt(process.pid)
-            on_start(process.pid)
-            watch = _Watch(process, guard, listener, limit)
-            try:
-                return await watch.run(command.grace)
-            finally:
-                strays = watch.open_pipes > 0
-        except OSError as error:
-            return ChildRun("not_started", stderr=(f"{error.strerror} ({error.filename})",))
+            return await watch.run(command.grace)
         finally:
-            if guard and strays:
-                with anyio.CancelScope(shield=True):
-                    await in_thread(guard.close, True)
-            elif guard:
-                guard.close(False)
+            strays = watch.open_pipes > 0
+    except OSError as error:
+        return ChildRun("not_started", stderr=(f"{error.strerror} ({error.filename})",))
+    finally:
+        if scratch:  # while the guard still stands, in case we are killed in between
+            shutil.rmtree(scratch, ignore_errors=True)
+        if guard and strays:
+            with anyio.CancelScope(shield=True):
+                await in_thread(guard.close, True)
+        elif guard:
+            guard.close(False)
 
 
 class _Watch:

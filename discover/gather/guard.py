@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 # Waits for our end of its pipe to close. The mark in the environment finds processes that left
-# the group, and a child that started just before we could pass on its number.
+# the group, and a child whose number we died before passing on; that one gets time to appear.
 _WATCHDOG = """
-read group; read _
+read group || sleep 1
+read _
 [ -n "$group" ] && kill -s KILL -- "-$group"
 for file in $(grep -ls "LLAMA_DISCOVER_CHILD=$1" /proc/[0-9]*/environ); do
-    pid=${file#/proc/}; kill -s KILL "${pid%/environ}"
+    pid=${file#/proc/}; pid=${pid%/environ}
+    kill -s KILL -- "-$pid" "$pid"
 done
 [ -n "$2" ] && rm -rf -- "$2"
 """
@@ -52,7 +54,7 @@ class PosixGuard:
         """With `strays`, let the watchdog search for survivors first, which may block a while."""
         if strays:
             with suppress(subprocess.TimeoutExpired):
-                self._watchdog.communicate(timeout=2)
+                self._watchdog.communicate(b"\n", timeout=2)
         with self._watchdog:
             self._watchdog.kill()
 

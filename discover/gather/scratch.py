@@ -1,26 +1,18 @@
 """Keeps a scan's children away from the caller's folder and llama.cpp settings."""
 
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 
 _LLAMA_SETTINGS = ("LLAMA_", "AIP_", "MTMD_", "HF_")
 
 
-@contextmanager
-def scratch_folder(wanted: bool) -> Iterator[str | None]:
-    """A name for `isolate` to create, so that a watchdog can know it before it exists."""
-    folder = None
-    if wanted:
-        with suppress(OSError):  # no folder is writable
-            folder = os.path.join(tempfile.gettempdir(), f"llama-discover-{os.urandom(8).hex()}")
-    try:
-        yield folder
-    finally:
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
+def scratch_name() -> str | None:
+    """A folder for `isolate` to create, so that a watchdog can know of it before it exists."""
+    with suppress(OSError):  # no folder is writable
+        return os.path.join(tempfile.gettempdir(), f"llama-discover-{os.urandom(8).hex()}")
+    return None
 
 
 def _without_llama_settings(env: Mapping[str, str]) -> dict[str, str]:
