@@ -12,7 +12,7 @@ from discover import __version__
 from discover._log import log
 from discover.gather.locate import names_in
 from discover.gather.options import ScanOptions
-from discover.interpret.variables import loader_variable
+from discover.interpret.variables import loader_folders
 from discover.records.recording import Installation, Machine, Recording
 from discover.telemetry.system import boot_id
 
@@ -34,8 +34,7 @@ class CacheEntry:
         variables = {name: v for name, v in environment.items() if _GPU_VARIABLE.match(name)}
         question = _digest(found, sorted((variables | options.overrides).items()))
         self._path = platformdirs.user_cache_path("llama-discover") / f"{question}.scan"
-        loader, separator = loader_variable(options.platform)
-        folders = [*_folders(found), *environment.get(loader, "").split(separator)]
+        folders = [*_folders(found), *loader_folders(options.platform, environment)]
         # Taken before the scan, so that a change during it makes the entry miss.
         self._software = _digest(__version__, boot_id(root), list(_stamps(found.server, folders)))
         self._stored = self._read()
@@ -87,7 +86,7 @@ def _folders(found: Installation) -> Iterator[str]:
 
 def _stamps(server: str, folders: list[str]) -> Iterator[object]:
     paths = [server, *_SYSTEM_FILES]
-    for folder in dict.fromkeys(filter(None, folders)):
+    for folder in dict.fromkeys(folders):
         names = [name for name in names_in(folder) if _LIBRARY_FILE.search(name)]
         yield names  # any library may be the one that a backend was missing
         paths += [os.path.join(folder, name) for name in names if _GPU_FILE.search(name)]

@@ -35,7 +35,9 @@ def locate(options: ScanOptions, environment: Mapping[str, str]) -> Installation
         if not own and not below:
             extra_dirs.append(str(folder))
     if len(extra_dirs) == len(lib_dirs):
-        libraries += _libraries_in([*_subfolders(home), server.parent, *_subfolders(server.parent)])
+        libraries += _libraries_in(_subfolders(home))
+        if server.parent != home:
+            libraries += _libraries_in([server.parent, *_subfolders(server.parent)])
         if inherited := environment.get("GGML_BACKEND_PATH"):
             path = Path(absolute(inherited))
             backend = backend_of_library(path.name) or path.stem

@@ -1,13 +1,13 @@
 """What a caller asked a scan to do."""
 
-import math
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from discover.interpret.variables import loader_variable
+from discover.interpret.variables import loader_folders, loader_variable
 from discover.records.errors import InputError
+from discover.records.values import check_seconds
 
 AnyPath = str | os.PathLike[str]
 
@@ -33,8 +33,7 @@ class ScanOptions:
     ) -> "ScanOptions":
         if timeout is None:
             timeout = 90 if platform == "win32" else 30
-        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}")
+        check_seconds("timeout", timeout)
         for name, value in (env or {}).items():
             if not isinstance(value, str) or "=" in name or "\0" in name + value:
                 raise InputError(f"env[{name!r}] is not a valid environment variable")
@@ -47,7 +46,7 @@ class ScanOptions:
         merged = os.environ | self.overrides
         name, separator = loader_variable(self.platform)
         if name in merged and self.platform == sys.platform:
-            folders = filter(None, merged[name].split(separator))
+            folders = loader_folders(self.platform, merged)
             merged[name] = separator.join(f if f[0] == "$" else absolute(f) for f in folders)
         return merged
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from discover.gather import probe
 from discover.gather.locate import names_in
-from discover.interpret.variables import CUDA_MASK, loader_variable
+from discover.interpret.variables import CUDA_MASK, loader_folders
 from discover.records.recording import ChildRun, Findings, Installation, Library
 
 _CUDA_DRIVERS = {"linux": ["libcuda.so.1"], "win32": ["nvcuda.dll"]}
@@ -30,11 +30,10 @@ def probe_argv(
     backends = {library.backend for library in libraries}
     lib_dirs = installation.lib_dirs(variant)
     prefix = Path(installation.folder).parent
-    loader, separator = loader_variable(platform)
     folders = [
         *lib_dirs,
         *map(str, (prefix / "lib", prefix / "lib64", *prefix.glob("lib/*-linux-gnu"))),
-        *filter(None, env.get(loader, "").split(separator)),
+        *loader_folders(platform, env),
     ]
     ggml = _find("ggml", folders)
     if ggml and platform == "win32":  # elsewhere the first library leads to the second

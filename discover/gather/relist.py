@@ -9,7 +9,7 @@ from discover.gather.child import Command, capture
 from discover.gather.options import ScanOptions
 from discover.gather.steps import LIST_FLAGS, variant_environment
 from discover.interpret.log import Log
-from discover.interpret.variables import CUDA_MASK, HIP_MASKS
+from discover.interpret.variables import HIDE_CUDA_AND_ROCM
 from discover.records.report import Device, Report
 
 
@@ -29,7 +29,7 @@ async def listed_free_bytes(
         inherited = options.environment() | report.environment
         env = variant_environment(inherited, options.platform, lead.lib_dirs, lead.backend_path)
         if not {"CUDA", "ROCm"} & {device.backend for device in devices}:
-            env |= {CUDA_MASK: "-1", HIP_MASKS[0]: "-1"}  # no contexts on cards we read directly
+            env |= HIDE_CUDA_AND_ROCM  # no contexts on cards we read directly
         command = Command([report.llama_server or "", *LIST_FLAGS], env)
         run = await capture("--list-devices", command, anyio.move_on_after(options.timeout))
         rows = Log().read(run.stdout).listed

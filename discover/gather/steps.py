@@ -11,7 +11,6 @@ from discover.gather.child import Command, capture
 from discover.gather.probing import probe_argv, read_findings
 from discover.interpret.variables import METAL_TENSOR_OFF, loader_setting
 from discover.records.recording import ChildRun, Installation, Library, VariantRun
-from discover.records.text import path_parts
 
 # Flags after --list-devices are never read.
 LIST_FLAGS = ("--verbose", "--offline", "--list-devices")
@@ -61,12 +60,12 @@ class Steps:
 
     async def _run_steps(self, attempt: Attempt, added: dict[str, str]) -> VariantRun:
         variant, server = attempt.variant, self.installation.server
-        backend_path = variant.path if variant and variant.needs_backend_path else None
+        backend_path = variant.backend_path if variant else None
         lib_dirs = self.installation.lib_dirs(variant)
         env = variant_environment(self.environment, self.platform, lib_dirs, backend_path) | added
         attempt.limits = [anyio.CancelScope(deadline=self.deadline) for _ in range(3)]
         limits = iter(attempt.limits)
-        label = f" ({path_parts(variant.folder)[-1]})" if variant else ""
+        label = f" ({variant.folder_name})" if variant else ""
         run = VariantRun(variant, added_environment=added)
 
         async def step(name: str, argv: Sequence[str], until: str | None = None) -> ChildRun:

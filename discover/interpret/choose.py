@@ -18,6 +18,7 @@ from discover.interpret.verdicts import (
 )
 from discover.records.recording import Card, Library, Machine, VariantRun
 from discover.records.text import path_parts
+from discover.records.values import Version
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,12 @@ class Chooser:
             return self.machine.nvml.cards if visible is None else visible
         return rocm_visible(self.machine.amd_cards, self.environment) if backend == "ROCm" else ()
 
+    @property
+    def _cuda_driver(self) -> Version | None:
+        return self.machine.nvml.cuda_version if self.machine.nvml else None
+
     def _starts(self, variant: Library) -> bool:
-        return can_start(variant, self.machine.nvml.cuda_version if self.machine.nvml else None)
+        return can_start(variant, self._cuda_driver)
 
     def _suits(self, variant: Library | None, card: Card) -> bool:
         return not isinstance(self._verdict(variant, card), Refusal)
@@ -83,8 +88,7 @@ class Chooser:
     def _verdict(self, variant: Library | None, card: Card) -> Verdict:
         if card.gfx_target:
             return rocm_verdict(gfx_override(self.environment) or card.gfx_target, variant)
-        driver = self.machine.nvml.cuda_version if self.machine.nvml else None
-        return cuda_verdict(card, variant, driver)
+        return cuda_verdict(card, variant, self._cuda_driver)
 
 
 def newness(variant: Library | None) -> tuple[object, ...]:
@@ -95,7 +99,7 @@ def newness(variant: Library | None) -> tuple[object, ...]:
 
 
 def _jetpack(variant: Library) -> int | None:
-    match = re.fullmatch(r"cuda_jetpack(\d{1,2})", path_parts(variant.folder)[-1])
+    match = re.fullmatch(r"cuda_jetpack(\d{1,2})", variant.folder_name)
     return int(match[1]) if match else None
 
 

@@ -37,8 +37,7 @@ _START_FIXES = [
 def step_problems(evidence: RunEvidence) -> Iterator[Problem]:
     run, log = evidence.run, evidence.log
     server = _server_label(evidence)
-    listing_failed = run.listing and not evidence.listed_in_full
-    if run.listing and listing_failed:
+    if run.listing and not evidence.listed_in_full:
         full_card = log.memory_query_aborted and run.findings.devices
         if not full_card and not (None in log.failures and run.listing.status != 0):
             yield _step_problem(f"{server} --list-devices", run.listing, "a device list")
@@ -142,4 +141,4 @@ def _server_label(evidence: RunEvidence) -> str:
 
 def _variant_label(evidence: RunEvidence) -> str:
     variant = evidence.run.variant
-    return f" (with {path_parts(variant.folder)[-1]})" if variant else ""
+    return f" (with {variant.folder_name})" if variant else ""

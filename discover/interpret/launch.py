@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from discover.interpret.variables import (
     CUDA_MASK,
     DEVICE_COUNT,
+    HIDE_ALL,
     HIP_MASKS,
     hip_mask,
     loader_setting,
@@ -14,7 +15,6 @@ from discover.records.loading import LaunchSpec
 from discover.records.report import Device, Report
 
 DeviceChoice = Device | str | Iterable[Device | str]
-_HIDE_ALL = "-1"  # Windows cannot hold an empty variable
 
 
 def select_devices(report: Report, wanted: DeviceChoice) -> list[Device]:
@@ -47,7 +47,7 @@ def launch_spec(report: Report, devices: DeviceChoice) -> LaunchSpec:
             env.pop(DEVICE_COUNT, None)
             names |= {device.id: f"{backend}{index}" for index, device in enumerate(own)}
         elif not own and any(device.backend == backend for device in _listed(report)):
-            env[variable] = _HIDE_ALL  # or the child would put a context on each of those cards
+            env[variable] = HIDE_ALL  # or the child would put a context on each of those cards
 
     controlled = ["GGML_BACKEND_PATH", DEVICE_COUNT, "LLAMA_ARG_DEVICE"]
     return LaunchSpec(
@@ -94,7 +94,7 @@ def _shared_variant(chosen: list[Device]) -> Device:
 def _mask_entries(report: Report, own: list[Device]) -> list[str] | None:
     """Mask entries that pin one backend's devices, or None to leave the choice to --device."""
     backend = own[0].backend
-    if any(device.backend == backend and " (dev p" in device.description for device in own):
+    if any(" (dev p" in device.description for device in own):
         return None  # a mask would deal the virtual devices out again
     if backend == "CUDA" and all(device.uuid for device in own):
         return [device.uuid or "" for device in own]

@@ -139,8 +139,7 @@ def _software(
         is_builtin = library in installation.builtin
         variant = None if is_builtin else evidence.run.variant
         fields["lib_dirs"] = installation.lib_dirs(variant)
-        if variant and variant.needs_backend_path:
-            fields["backend_path"] = variant.path
+        fields["backend_path"] = variant.backend_path if variant else None
     return fields
 
 

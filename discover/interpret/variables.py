@@ -10,6 +10,8 @@ VULKAN_MASK = "GGML_VK_VISIBLE_DEVICES"
 ROCR_MASK = "ROCR_VISIBLE_DEVICES"
 # HIP applies the first of these that is set, to the cards that ROCR_MASK leaves.
 HIP_MASKS = ("HIP_VISIBLE_DEVICES", CUDA_MASK, "GPU_DEVICE_ORDINAL")
+HIDE_ALL = "-1"  # Windows cannot hold an empty variable
+HIDE_CUDA_AND_ROCM = {CUDA_MASK: HIDE_ALL, HIP_MASKS[0]: HIDE_ALL}
 DEVICE_COUNT = "GGML_CUDA_DEVICES"  # fewer than the cards hides some; more splits them
 METAL_TENSOR_OFF = "GGML_METAL_TENSOR_DISABLE"
 
@@ -27,12 +29,17 @@ def loader_variable(platform: str | None) -> tuple[str, str]:
     return "DYLD_LIBRARY_PATH" if platform == "darwin" else "LD_LIBRARY_PATH", ":"
 
 
+def loader_folders(platform: str | None, environment: Mapping[str, str]) -> list[str]:
+    """Without empty entries, which would mean the working folder."""
+    name, separator = loader_variable(platform)
+    return [folder for folder in environment.get(name, "").split(separator) if folder]
+
+
 def loader_setting(
     platform: str | None, lib_dirs: Sequence[str], inherited: Mapping[str, str]
 ) -> dict[str, str]:
     name, separator = loader_variable(platform)
-    # An empty entry would mean the working folder.
-    folders = filter(None, [*lib_dirs, *inherited.get(name, "").split(separator)])
+    folders = filter(None, [*lib_dirs, *loader_folders(platform, inherited)])
     return {name: separator.join(dict.fromkeys(folders))}
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from discover.records.text import path_parts
 from discover.records.values import Size, Version
 
 FORMAT_VERSION = 1
@@ -95,6 +96,15 @@ class Library:
     cuda_runtime_version: str | None = None  # "12.9", or "12" if only the major is known
     cuda_code: tuple[CudaCode, ...] = ()
     rocblas_targets: tuple[str, ...] = ()
+
+    @property
+    def folder_name(self) -> str:
+        return path_parts(self.folder)[-1]
+
+    @property
+    def backend_path(self) -> str | None:
+        """What GGML_BACKEND_PATH has to say, if anything."""
+        return self.path if self.needs_backend_path else None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """Value types that pydantic can validate, defined without importing it."""
 
+import math
 import re
 from typing import Annotated, Any, NamedTuple
+
+from discover.records.errors import InputError
 
 
 class Version(NamedTuple):
@@ -47,3 +50,8 @@ class _Unsigned64:
 
 
 Size = Annotated[int, _Unsigned64()]
+
+
+def check_seconds(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise InputError(f"the {name} must be a positive number of seconds, not {value!r}")

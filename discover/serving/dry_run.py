@@ -12,7 +12,7 @@ import anyio
 from discover.gather.child import Command, capture
 from discover.interpret.endings import describe_ending
 from discover.interpret.log import plain
-from discover.interpret.variables import CUDA_MASK, HIP_MASKS
+from discover.interpret.variables import HIDE_CUDA_AND_ROCM
 from discover.records.errors import InputError, LaunchError
 from discover.records.loading import LaunchSpec
 from discover.records.recording import ChildRun
@@ -67,7 +67,7 @@ class DryRuns:
     async def build(self, spec: LaunchSpec) -> Build:
         server = spec.argv[0]
         if server not in self._builds:
-            env = load_environment(spec) | {CUDA_MASK: "-1", HIP_MASKS[0]: "-1"}
+            env = load_environment(spec) | HIDE_CUDA_AND_ROCM
             run = await self._run("--help", Command([server, "--help"], env))
             if not run.succeeded:
                 raise LaunchError(f"{server} --help {describe_ending(run)}.")

@@ -26,21 +26,22 @@ _OURS = {
 }
 # These would swap the model, move the port or the log, or shift layers off the chosen devices.
 _UNWANTED_VARIABLES = (
-    *(
-        "LLAMA_LOG_",
-        "LLAMA_ARG_LOG_",
-        "LLAMA_SERVER_ROUTER_PORT",
-        "LLAMA_SERVER_CHILD_MODE",
-        "AIP_",
-    ),
-    *("LLAMA_ARG_MODEL", "LLAMA_ARG_HF_", "LLAMA_ARG_DOCKER_REPO", "LLAMA_ARG_MAIN_GPU"),
-    *("LLAMA_ARG_TENSOR_SPLIT", "LLAMA_ARG_SPLIT_MODE", "LLAMA_ARG_OVERRIDE_TENSOR"),
-    *(
-        "LLAMA_ARG_CPU_MOE",
-        "LLAMA_ARG_N_CPU_MOE",
-        "LLAMA_ARG_KV_OFFLOAD",
-        "LLAMA_ARG_NO_KV_OFFLOAD",
-    ),
+    "LLAMA_LOG_",
+    "LLAMA_ARG_LOG_",
+    "LLAMA_SERVER_ROUTER_PORT",
+    "LLAMA_SERVER_CHILD_MODE",
+    "AIP_",
+    "LLAMA_ARG_MODEL",
+    "LLAMA_ARG_HF_",
+    "LLAMA_ARG_DOCKER_REPO",
+    "LLAMA_ARG_MAIN_GPU",
+    "LLAMA_ARG_TENSOR_SPLIT",
+    "LLAMA_ARG_SPLIT_MODE",
+    "LLAMA_ARG_OVERRIDE_TENSOR",
+    "LLAMA_ARG_CPU_MOE",
+    "LLAMA_ARG_N_CPU_MOE",
+    "LLAMA_ARG_KV_OFFLOAD",
+    "LLAMA_ARG_NO_KV_OFFLOAD",
 )
 
 

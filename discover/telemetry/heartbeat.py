@@ -1,14 +1,13 @@
 """Samples every card at a steady beat."""
 
-import math
 from datetime import UTC, datetime
 
 import anyio
 
 from discover._log import log
-from discover.records.errors import InputError
 from discover.records.sample import Sample
 from discover.records.text import MIB
+from discover.records.values import check_seconds
 from discover.telemetry.gauges import Gauges
 from discover.telemetry.sensors import Sensors
 
@@ -17,8 +16,7 @@ class Heartbeat:
     """An endless async iterator of each tick's samples. The first tick is immediate."""
 
     def __init__(self, sensors: Sensors, interval: float) -> None:
-        if not isinstance(interval, int | float) or not 0 < interval < math.inf:
-            raise InputError(f"the interval must be a positive number of seconds, not {interval!r}")
+        check_seconds("interval", interval)
         self._sensors = sensors
         self._interval = interval
         self._due: float | None = None
