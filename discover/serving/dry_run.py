@@ -26,7 +26,11 @@ _TABLE_ROW = re.compile(r"\| +- (\S+) .*= +(\d+) \+ +(\d+) \+ +(\d+)\)? ")
 # The table's last row, or the end of a dry run that printed none. The real load follows at once.
 _END_OF_DRY_RUN = r"\| +- Host |fitting params to free memory took"
 _OUT_OF_MEMORY = re.compile(
-    r"out of (device )?memory|OutOf\w+Memory|failed to allocate|bad_alloc", re.I
+    r"out of (device )?memory|OutOf\w+Memory|failed to allocate|bad_alloc"
+    # An abort can outrun the thread that logs its reason. A dry run starts no kernel, so a bare
+    # CUDA error there is taken for a card with no room for a context.
+    r"|\.cu:\d+: (CUDA|ROCm) error$",
+    re.I,
 )
 _HIDES_THE_TABLE = ("--log-disable", "--log-jsonl")
 _DRY_RUN_FLAGS = ("--fit", "on", "--verbose", "--host", "127.0.0.1", "--port", "0")

@@ -8,7 +8,7 @@ from discover.serving import model as gguf_reader
 from discover.serving.dry_run import Buffers, Estimate
 from discover.serving.planner import Planner
 from discover.serving.request import Request
-from tests.helpers import MIB, cli, steps_run
+from tests.helpers import GOOD_LIST, MIB, cli, steps_run
 from tests.interpret import compose
 from tests.simulated import models
 
@@ -130,6 +130,15 @@ async def test_layers_shift_off_a_card_that_comes_up_short(llama_model):
     fit = await Planner(request, report, available, Lopsided()).plan(report.devices)
     assert fit.fits
     assert fit.tensor_split[0] < fit.tensor_split[1]
+
+
+@pytest.mark.asyncio
+async def test_an_abort_that_loses_its_reason_is_still_a_full_card(fake_server, llama_model):
+    abort = 'echo "ggml-cuda.cu:96: CUDA error" >&2; kill -ABRT $$'
+    server = fake_server(f'case "$*" in *--model*) {abort};; esac\necho "--fit on"; {GOOD_LIST}')
+    async with discover.Supervisor(llama_server=server) as gpus:
+        fit = await gpus.fit(llama_model)
+    assert (fit.fits, fit.shortfall_bytes) == (False, None)
 
 
 def test_fit_command_says_yes_or_no_by_its_status(llvmpipe, llama_model):
