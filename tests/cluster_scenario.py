@@ -65,7 +65,8 @@ async def scan_while_killing(node, machine):
 
 
 with tempfile.TemporaryDirectory(dir="/tmp") as short:  # Ray's socket paths must be short
-    os.environ |= {"RAY_TMPDIR": short, "RAY_USAGE_STATS_ENABLED": "0"}
+    # Killing a node kills our watchdogs too, so their folders have to go with this one.
+    os.environ |= {"RAY_TMPDIR": short, "TMPDIR": short, "RAY_USAGE_STATS_ENABLED": "0"}
     results["no cluster"] = command()
     results["dead address"] = command("--address", "127.0.0.1:9")
 

@@ -9,15 +9,18 @@ from typing import Any
 
 # Waits for our end of its pipe to close. The mark in the environment finds processes that left
 # the group, and a child whose number we died before passing on; that one gets time to appear.
+# It has to outlive whatever kills us: so it ignores the signals that stop a whole service, and
+# its command line holds nothing that `pkill -f discover` would match.
 _WATCHDOG = """
+trap '' HUP INT TERM
 read group || sleep 1
 read _
 [ -n "$group" ] && kill -s KILL -- "-$group"
-for file in $(grep -ls "LLAMA_DISCOVER_CHILD=$1" /proc/[0-9]*/environ); do
+for file in $(grep -ls "LLAMA_DISCOVER_CHILD=$mark" /proc/[0-9]*/environ); do
     pid=${file#/proc/}; pid=${pid%/environ}
     kill -s KILL -- "-$pid" "$pid"
 done
-[ -n "$2" ] && rm -rf -- "$2"
+[ -n "$scratch" ] && rm -rf -- "$scratch"
 """
 
 
@@ -30,11 +33,11 @@ class PosixGuard:
         self.spawn_options: dict[str, Any] = {"start_new_session": True}
         self._group: int | None = None
         self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHDOG, "llama-discover-watchdog", mark, scratch or ""],
+            ["/bin/sh", "-c", _WATCHDOG],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={"PATH": os.defpath},
+            env={"PATH": os.defpath, "mark": mark, "scratch": scratch or ""},
             start_new_session=True,
             bufsize=0,
         )

@@ -3,6 +3,8 @@ import json
 import os
 import signal
 import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -172,6 +174,22 @@ async def test_cancellation_at_any_moment_leaves_nothing(native, fake_server):
     assert psutil.Process().num_fds() == descriptors
 
 
+def wait_for_nothing_left():
+    wait_for(lambda: not processes_of_this_test())
+    wait_for(lambda: not list(Path(os.environ["TMPDIR"]).iterdir()))
+
+
+def kill_tree(pid, number, matching=""):
+    """As `pkill -f` would, but only below `pid`. It is stopped first, so it cannot clean up."""
+    root = psutil.Process(pid)
+    root.suspend()
+    for process in [*root.children(recursive=True), root]:
+        with suppress(psutil.NoSuchProcess):
+            if matching in " ".join(process.cmdline()):
+                process.send_signal(number)
+    os.kill(pid, signal.SIGCONT)
+
+
 @pytest.mark.parametrize("number", ["SIGINT", "SIGTERM", "SIGKILL"])
 @pytest.mark.parametrize("processes", [2, 5], ids=["at the first child", "with grandchildren"])
 def test_nothing_outlives_us(number, processes, fake_server):
@@ -181,8 +199,25 @@ def test_nothing_outlives_us(number, processes, fake_server):
         command.send_signal(number)
         assert command.communicate() == ("", "")
     assert command.returncode == (-number if number == signal.SIGKILL else 128 + number)
-    wait_for(lambda: not processes_of_this_test())
-    wait_for(lambda: not list(Path(os.environ["TMPDIR"]).iterdir()))
+    wait_for_nothing_left()
+
+
+def test_killing_us_by_name_spares_the_watchdogs(fake_server):
+    with start_cli("--llama-server", fake_server("sleep 100 & wait")) as command:
+        wait_for(lambda: sum(each.name() == "sleep" for each in processes_of_this_test()) == 2)
+        kill_tree(command.pid, signal.SIGKILL, matching="discover")
+    wait_for_nothing_left()
+
+
+def test_stopping_a_whole_service_leaves_nothing(fake_server):
+    """systemd sends SIGTERM to every process, and a plain program dies of it on the spot."""
+    server = fake_server("trap '' TERM; sleep 100 & wait")
+    code = f"import anyio, discover; anyio.run(lambda: discover.scan(llama_server='{server}'))"
+    with subprocess.Popen([sys.executable, "-c", code]) as program:
+        wait_for(lambda: sum(each.name() == "sleep" for each in processes_of_this_test()) == 2)
+        kill_tree(program.pid, signal.SIGTERM)
+    assert program.returncode == -signal.SIGTERM
+    wait_for_nothing_left()
 
 
 @pytest.mark.parametrize("words", [[], ["--json"], ["watch", "--json"], ["watch"]])
