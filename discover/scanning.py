@@ -5,11 +5,11 @@ Nothing slow is imported at the top: those imports happen while we wait for NVML
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
@@ -19,12 +19,14 @@ from discover.gather.cache import CacheEntry
 from discover.gather.locate import locate
 from discover.gather.options import AnyPath, ScanOptions
 from discover.interpret.variables import worth_recording
+from discover.records.errors import DiscoveryError
 from discover.records.recording import Installation, Machine, Recording
 from discover.telemetry.sensors import NVML_SILENT, PATIENCE, Sensors
 
 if TYPE_CHECKING:
     from discover.records.report import Report
 
+T = TypeVar("T")
 # These can clear up with no change that the cache would notice.
 _PASSING = {"server_failed", "probe_failed", "device_busy", "nvml_failed"}
 
@@ -57,25 +59,30 @@ class Scan:
 
     async def report(self, fresh: bool = False) -> Report:
         """With `fresh`, the cache is written but not read."""
-        found = await in_thread(locate, self._options, self._environment)
+        found = await self._locate()
         entry = report = None
         if self._options.cache:
             root = self._sensors.root
-            entry = await in_thread(CacheEntry, found, self._options, self._environment, root)
+            entry = await self._try_cache(CacheEntry, found, self._options, self._environment, root)
         if entry and entry.exists and not fresh:
             report = await self._from_cache(entry)
         if report is None:
             recording = await self._gather(found)
             report = _interpret(recording)
             if entry and _worth_caching(recording, report):
-                await in_thread(entry.store, recording)
+                await self._try_cache(entry.store, recording)
         return report.model_copy(update={"env_overrides": self._options.overrides})
 
     async def record(self) -> Recording:
-        return await self._gather(await in_thread(locate, self._options, self._environment))
+        return await self._gather(await self._locate())
+
+    async def _locate(self) -> Installation:
+        given = filter(None, (self._options.llama_server, *self._options.lib_dirs))
+        places = ", ".join(given) or "the folders on PATH"
+        return await self._read(places, locate, self._options, self._environment)
 
     async def _from_cache(self, entry: CacheEntry) -> Report | None:
-        machine = await self._machine_while(_import_interpreter)
+        machine, _ = await self._machine_while(in_thread(_import_interpreter))
         if not (recording := await in_thread(entry.load, machine)):
             return None
         from discover.interpret.memory import from_cache
@@ -84,16 +91,9 @@ class Scan:
         return from_cache(_interpret(recording), await self._sensors.readings())
 
     async def _gather(self, found: Installation) -> Recording:
-        installation = found
-
-        def read_files() -> None:
-            nonlocal installation
-            from discover.gather.libraries import read_libraries
-
-            import_module("discover.gather.variants")
-            installation = read_libraries(found, self._environment)
-
-        machine = await self._machine_while(read_files)
+        places = ", ".join(library.folder for library in found.variants) or found.folder
+        reading = self._read(places, _read_libraries, found, self._environment)
+        machine, installation = await self._machine_while(reading)
         from discover.gather.steps import Steps
         from discover.gather.variants import run_variants
         from discover.interpret.choose import Chooser
@@ -116,15 +116,44 @@ class Scan:
             runs=runs,
         )
 
-    async def _machine_while(self, work: Callable[[], None]) -> Machine:
+    async def _machine_while(self, work: Awaitable[T]) -> tuple[Machine, T]:
+        results: list[T] = []
+
+        async def do_work() -> None:
+            results.append(await work)
+
         async with task_group() as tasks:
-            tasks.start_soon(in_thread, work)
-            return await self._sensors.machine(min(PATIENCE, self._options.timeout / 4))
+            tasks.start_soon(do_work)
+            machine = await self._sensors.machine(min(PATIENCE, self._options.timeout / 4))
+        return machine, results[0]
+
+    async def _read(self, places: str, function: Callable[..., T], *args: object) -> T:
+        """Files may lie on a mount that never answers."""
+        with anyio.CancelScope(deadline=max(self._deadline, anyio.current_time() + PATIENCE)):
+            return await in_thread(function, *args)
+        raise DiscoveryError.from_problem(
+            "timeout",
+            f"The files in {places} could not be read in time.",
+            "Check the disk or mount that holds them; if it is only slow, raise --timeout.",
+        )
+
+    async def _try_cache(self, function: Callable[..., T], *args: object) -> T | None:
+        """A scan can do without a cache whose folder does not answer."""
+        with anyio.move_on_after(self._options.timeout / 4):
+            return await in_thread(function, *args)
+        return None
 
     async def _use_the_wait(self, spawned: anyio.Event) -> None:
         await spawned.wait()
         await in_thread(_import_interpreter)
         await in_thread(self._meanwhile)
+
+
+def _read_libraries(found: Installation, environment: Mapping[str, str]) -> Installation:
+    from discover.gather.libraries import read_libraries
+
+    import_module("discover.gather.variants")
+    return read_libraries(found, environment)
 
 
 def _import_interpreter() -> None:

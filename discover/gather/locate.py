@@ -96,10 +96,7 @@ def _executable(path: Path) -> Path:
 
 
 def _not_found(message: str, fix: str) -> DiscoveryError:
-    from discover.records.report import Problem, Report  # pydantic stays off the normal path
-
-    problem = Problem(code="server_not_found", message=message, fix=fix)
-    return DiscoveryError.from_report(Report(problems=[problem]))
+    return DiscoveryError.from_problem("server_not_found", message, fix)
 
 
 def _subfolders(folder: Path) -> list[Path]:

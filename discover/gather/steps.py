@@ -66,7 +66,8 @@ class Steps:
         attempt.limits = [anyio.CancelScope(deadline=self.deadline) for _ in range(3)]
         limits = iter(attempt.limits)
         label = f" ({variant.folder_name})" if variant else ""
-        run = VariantRun(variant, added_environment=added)
+        unreached = ChildRun("timeout")
+        run = VariantRun(variant, start=unreached, probe=unreached, added_environment=added)
 
         async def step(name: str, argv: Sequence[str], until: str | None = None) -> ChildRun:
             return await capture(name + label, Command(argv, env), next(limits), until)
@@ -92,9 +93,11 @@ class Steps:
 
         async with task_group() as tasks:
             tasks.start_soon(list_devices)
-            argv = await in_thread(probe_argv, self.installation, variant, env, self.platform)
+            with anyio.CancelScope(deadline=self.deadline):  # a loader folder may never answer
+                argv = await in_thread(probe_argv, self.installation, variant, env, self.platform)
+                self.spawned.set()
+                await anyio.sleep(_HEAD_START)
+                tasks.start_soon(probe, argv)
+                tasks.start_soon(start_server)
             self.spawned.set()
-            await anyio.sleep(_HEAD_START)
-            tasks.start_soon(probe, argv)
-            tasks.start_soon(start_server)
         return run

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from discover.records.loading import Fit
-    from discover.records.report import Problem, Report
+    from discover.records.report import Problem, ProblemCode, Report
 
 
 class DiscoveryError(Exception):
@@ -20,6 +20,12 @@ class DiscoveryError(Exception):
     @classmethod
     def from_report(cls, report: Report) -> DiscoveryError:
         return cls(" ".join(f"{each.message} {each.fix}" for each in report.problems), report)
+
+    @classmethod
+    def from_problem(cls, code: ProblemCode, message: str, fix: str) -> DiscoveryError:
+        from discover.records.report import Problem, Report  # pydantic stays off the normal path
+
+        return cls.from_report(Report(problems=[Problem(code=code, message=message, fix=fix)]))
 
     @property
     def problems(self) -> Sequence[Problem]:

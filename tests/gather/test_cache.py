@@ -4,7 +4,7 @@ import os
 import pytest
 
 import discover
-from tests.helpers import MIB, start_cli
+from tests.helpers import MIB, cli, start_cli
 from tests.simulated.machine import CRASH
 
 pytestmark = pytest.mark.asyncio
@@ -80,6 +80,16 @@ async def test_a_damaged_or_unwritable_cache_is_a_miss(simulate, bundle, tmp_pat
         assert not (await discover.scan(lib_dirs=[bundle])).cached
     monkeypatch.setenv("XDG_CACHE_HOME", "/proc/not-writable")
     assert (await discover.scan(lib_dirs=[bundle])).devices
+
+
+async def test_a_cache_that_never_answers_is_passed_over(simulate, bundle, tmp_path):
+    simulate("single")
+    await discover.scan(lib_dirs=[bundle])
+    (entry,) = entries(tmp_path)
+    entry.unlink()
+    os.mkfifo(entry)  # opening it blocks, as on a dead mount
+    report = json.loads(cli("--lib-dir", bundle, "--json", "--timeout", 8).stdout)
+    assert (len(report["devices"]), report["cached"], report["problems"]) == (1, False, [])
 
 
 async def test_another_users_entry_is_not_trusted(simulate, bundle, monkeypatch):

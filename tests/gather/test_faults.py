@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
@@ -150,6 +151,44 @@ async def test_a_full_disk_does_not_stop_a_scan(fake_server, monkeypatch):
     server = fake_server(STARTS_WELL + GOOD_LIST)
     monkeypatch.setattr(os, "mkdir", Mock(side_effect=OSError(28, "No space left on device")))
     assert names(await discover.scan(llama_server=server)) == ["SYCL0"]
+
+
+def test_a_library_that_never_opens_ends_in_a_timeout(fake_server, tmp_path):
+    (folder := tmp_path / "cuda_v13").mkdir()
+    os.mkfifo(folder / "libggml-cuda.so")  # opening it blocks, as on a dead mount
+    options = ["--llama-server", fake_server(GOOD_LIST), "--lib-dir", folder, "--timeout", 1]
+    (problem,) = json.loads(cli(*options, "--json", status=1).stdout)["problems"]
+    assert problem["code"] == "timeout"
+    assert str(folder) in problem["message"]
+
+
+@pytest.fixture
+def dead_mount(tmp_path, monkeypatch):
+    """A folder whose listing never returns to this process."""
+    folder, revived, listdir = tmp_path / "mount", threading.Event(), os.listdir
+
+    def stall(path):
+        return [] if path in (folder, str(folder)) and revived.wait() else listdir(path)
+
+    monkeypatch.setattr(os, "listdir", stall)
+    yield folder
+    revived.set()
+
+
+@pytest.mark.asyncio
+async def test_a_lib_dir_on_a_dead_mount_ends_in_a_timeout(dead_mount):
+    with anyio.fail_after(60), pytest.raises(discover.DiscoveryError) as error:
+        await discover.scan(lib_dirs=[dead_mount], timeout=1)
+    assert codes(error.value.problems) == ["timeout"]
+    assert str(dead_mount) in str(error.value)
+
+
+@pytest.mark.asyncio
+async def test_a_dead_mount_on_the_loader_path_costs_only_detail(dead_mount, fake_server):
+    server, env = fake_server(STARTS_WELL + GOOD_LIST), {"LD_LIBRARY_PATH": str(dead_mount)}
+    with anyio.fail_after(60):
+        report = await discover.scan(llama_server=server, env=env, timeout=3)
+    assert (names(report), codes(report.problems)) == (["SYCL0"], ["timeout", "probe_failed"])
 
 
 @pytest.mark.asyncio
