@@ -20,7 +20,7 @@ from discover.gather.locate import locate
 from discover.gather.options import AnyPath, ScanOptions
 from discover.interpret.variables import worth_recording
 from discover.records.errors import DiscoveryError
-from discover.records.recording import Installation, Machine, Recording
+from discover.records.recording import Findings, Installation, Machine, Recording
 from discover.telemetry.sensors import NVML_SILENT, PATIENCE, Sensors
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Scan:
         return await self._read(places, locate, self._options, self._environment)
 
     async def _from_cache(self, entry: CacheEntry) -> Report | None:
-        machine, _ = await self._machine_while(in_thread(_import_interpreter))
+        machine, _ = await self._machine_while(in_thread(_import_interpreter, Recording))
         if not (recording := await in_thread(entry.load, machine)):
             return None
         from discover.interpret.memory import from_cache
@@ -100,9 +100,9 @@ class Scan:
 
         platform = self._options.platform
         recorded = worth_recording(platform, self._environment)
-        steps = Steps(installation, self._environment, platform, self._deadline, anyio.Event())
+        steps = Steps(installation, self._environment, platform, self._deadline)
         async with task_group() as tasks:
-            tasks.start_soon(self._use_the_wait, steps.spawned)
+            tasks.start_soon(self._use_the_wait, steps.spawned, steps.imported)
             runs = await run_variants(steps, Chooser(machine, recorded))
         readings = await self._sensors.readings()
         if machine.nvml is NVML_SILENT:  # it may have answered since
@@ -143,9 +143,10 @@ class Scan:
             return await in_thread(function, *args)
         return None
 
-    async def _use_the_wait(self, spawned: anyio.Event) -> None:
+    async def _use_the_wait(self, spawned: anyio.Event, imported: anyio.Event) -> None:
         await spawned.wait()
-        await in_thread(_import_interpreter)
+        await in_thread(_import_interpreter, Findings)
+        imported.set()
         await in_thread(self._meanwhile)
 
 
@@ -156,12 +157,12 @@ def _read_libraries(found: Installation, environment: Mapping[str, str]) -> Inst
     return read_libraries(found, environment)
 
 
-def _import_interpreter() -> None:
+def _import_interpreter(to_validate: type) -> None:
     for module in ("discover.interpret.report", "psutil"):
         import_module(module)
     from discover.gather.documents import validator
 
-    validator(Recording)
+    validator(to_validate)
 
 
 def _interpret(recording: Recording) -> Report:

@@ -19,6 +19,8 @@ _BROKEN_PIPE = 141
 
 def main() -> NoReturn:
     gc.set_threshold(200_000)  # imports make many objects and no garbage
+    # Finding pydantic's plug-ins reads every installed package, and none concerns a command.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     try:
         status = _run(sys.argv[1:])
         if sys.stdout:

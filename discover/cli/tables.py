@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _BAR_WIDTH = 8
 _NARROW = 70  # columns
+_GAP = Text()  # given a str, rich would first load its table of emoji
 _Row = dict[str, Text]  # cells by heading
 
 
@@ -36,7 +37,7 @@ def report_view(report: Report) -> Group:
     parts = [_table(rows) if rows else _text("No usable GPU was found.", "bold")]
     if compiled_late := [device.name for device in report.devices if device.kernels == "jit"]:
         note = f"JIT: the driver compiles kernels for {', '.join(compiled_late)}"
-        parts += ["", _text(f"{note}, so the first load is slow.", "dim")]
+        parts += [_GAP, _text(f"{note}, so the first load is slow.", "dim")]
     for rejected in report.rejected:
         heading = Text.assemble(("Not used", "bold yellow"), (f"  {rejected.code}", "dim"))
         parts += _explanation(heading, rejected.message, rejected.fix)
@@ -50,7 +51,7 @@ def cluster_view(nodes: Sequence[NodeReport]) -> Group:
     parts: list[RenderableType] = []
     for node in nodes:
         heading = _text(f"{node.hostname}  {node.address}  node {node.node_id[:8]}", "bold blue")
-        parts += ["", heading, report_view(node.report)]
+        parts += [_GAP, heading, report_view(node.report)]
     return Group(*parts[1:])
 
 
@@ -64,7 +65,7 @@ def fit_view(fit: Fit) -> Group:
     parts = [_table([_fit_row(each) for each in fit.devices])]
     if fit.host_bytes:
         parts.append(_text(f"The host holds another {gib(fit.host_bytes)}.", "dim"))
-    return Group(*parts, "", _text(fit.message, "green" if fit.fits else "red"))
+    return Group(*parts, _GAP, _text(fit.message, "green" if fit.fits else "red"))
 
 
 def _device_row(device: Device) -> _Row:
@@ -132,7 +133,7 @@ def _table(rows: Sequence[_Row]) -> RenderableType:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for heading, cell in rows[0].items():
         side = cell.justify or "left"
-        table.add_column(heading, justify=side, overflow="fold", no_wrap=heading != "Model")
+        table.add_column(Text(heading), justify=side, overflow="fold", no_wrap=heading != "Model")
     for row in rows:
         table.add_row(*row.values())
     return table
@@ -143,7 +144,7 @@ def _explanation(heading: Text, message: str, fix: str) -> list[RenderableType]:
     body.add_column(overflow="fold")
     body.add_row(_text(message))
     body.add_row(Text.assemble(("Fix: ", "green"), _text(fix)))
-    return ["", heading, body]
+    return [_GAP, heading, body]
 
 
 def _in_gib(size: int | None, decimals: int) -> str:

@@ -50,10 +50,12 @@ class CacheEntry:
         return parse_recording(text) if heading == self._heading(machine, text) else None
 
     def store(self, recording: Recording) -> None:
-        from discover.gather.documents import validator, write_atomically
+        from pydantic_core import to_json  # needs no schema, which is slow to build
+
+        from discover.gather.documents import write_atomically
 
         try:
-            text = validator(Recording).dump_json(recording, ensure_ascii=True).decode()
+            text = to_json(recording, ensure_ascii=True).decode()
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(self._path, f"{self._heading(recording.machine, text)}\n{text}")
         except (OSError, ValueError) as error:

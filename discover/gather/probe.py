@@ -1,19 +1,18 @@
-"""The native probe: a script that asks ggml, CUDA and HIP about devices, and creates no context.
+"""The native probe: asks ggml, CUDA and HIP about devices, and creates no context.
 
-It runs in a child with the standard library only. Each finding is printed at once as a JSON line
-of `[path, value]`, so a crash in one library keeps what the others said.
+It runs in a child with the standard library only. Each finding is printed at once as a line of
+`[path, value]`, so a crash in one library keeps what the others said. Importing json, re or typing
+would nearly double the child's start-up, so requests and findings are Python literals.
 """
 
 from __future__ import annotations
 
 import ctypes
-import json
 import os
-import re
-import sys
+import struct
 from ctypes import CDLL, POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 
-TYPE_CHECKING = False  # importing typing would take a fifth of this script's own time
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
@@ -41,7 +40,7 @@ class _Properties(ctypes.Structure):
 
 
 def emit(path: str, value: object) -> None:
-    os.write(1, f"\n{MARK}{json.dumps([path, value])}\n".encode())
+    os.write(1, f"\n{MARK}{[path, value]!a}\n".encode())
 
 
 def text(raw: bytes | None) -> str:
@@ -92,7 +91,7 @@ def cuda_card(cuda: CDLL, device: int) -> dict[str, object]:
     raw = ctypes.create_string_buffer(16)
     # Only the second version tells MIG slices apart.
     failed = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)(raw, device)
-    uuid = re.sub(r"(.{8})(.{4})(.{4})(.{4})", r"\1-\2-\3-\4-", raw.raw.hex(), count=1)
+    uuid = "-".join(part.hex() for part in struct.unpack("4s2s2s2s6s", raw.raw))
     return {
         "name": name,
         "uuid": None if failed else f"{'MIG' if ' MIG ' in (name or '') else 'GPU'}-{uuid}",
@@ -112,6 +111,8 @@ def probe_hip(hip: CDLL) -> None:
 
 
 def hip_card(hip: CDLL, device: int) -> dict[str, object]:
+    import re
+
     properties = ctypes.create_string_buffer(8192)
     describe = getattr(hip, "hipGetDevicePropertiesR0600", None) or hip.hipGetDeviceProperties
     describe(properties, device)
@@ -219,7 +220,3 @@ def main(request: dict[str, Any]) -> None:
         emit("cuda", {"error": "the driver library is missing"})
     emit("complete", True)
     os._exit(0)  # drivers are slow to unload, and some crash doing it
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))

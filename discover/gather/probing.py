@@ -1,6 +1,6 @@
 """Our side of the native probe: what to ask it, and what it answered."""
 
-import json
+import ast
 import os
 import re
 import sys
@@ -23,9 +23,16 @@ _HIP_RUNTIMES = {
 _LIBRARY_FILE = r"(lib)?{}(_\d)?(\.\d+)*\.(so(\.\d+)*|dylib|dll)"
 
 
-def probe_argv(
+def probe_argv(request: dict[str, Any]) -> list[str]:
+    """It is imported, since a script would be compiled afresh each time."""
+    folder = os.path.dirname(probe.__file__)
+    code = f"import sys; sys.path.append({folder!a}); import probe; probe.main({request!a})"
+    return [sys.executable, "-I", "-S", "-B", "-c", code]
+
+
+def probe_request(
     installation: Installation, variant: Library | None, env: Mapping[str, str], platform: str
-) -> list[str]:
+) -> dict[str, Any]:
     libraries = [*installation.builtin, *([variant] if variant else [])]
     backends = {library.backend for library in libraries}
     lib_dirs = installation.lib_dirs(variant)
@@ -42,7 +49,7 @@ def probe_argv(
         backends |= {"CUDA", "ROCm"}
     if CUDA_MASK in env:  # only the driver knows which cards the mask leaves to Vulkan
         backends.add("CUDA")
-    request = {
+    return {
         "drivers": sorted(backends),
         "cuda": _CUDA_DRIVERS.get(platform, []),
         "hip": _find("amdhip64", lib_dirs) + _HIP_RUNTIMES.get(platform, []),
@@ -50,7 +57,6 @@ def probe_argv(
         "folder": installation.folder,
         "expected": {library.path: library.backend for library in libraries},
     }
-    return [sys.executable, "-I", "-S", probe.__file__, json.dumps(request)]
 
 
 def read_findings(run: ChildRun) -> tuple[ChildRun, Findings]:
@@ -61,8 +67,8 @@ def read_findings(run: ChildRun) -> tuple[ChildRun, Findings]:
     other = []
     for line in run.stdout:
         try:
-            _merge(found, *json.loads(line.split(probe.MARK, 1)[1]))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            _merge(found, *ast.literal_eval(line.split(probe.MARK, 1)[1]))
+        except Exception:  # garbage can make literal_eval raise anything, even MemoryError
             other.append(line)
     with suppress(ValueError):
         return replace(run, stdout=tuple(other)), validator(Findings).validate_python(found)

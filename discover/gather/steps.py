@@ -1,5 +1,6 @@
 """Runs a scan's three steps side by side, with one variant."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ import anyio
 
 from discover._tasks import in_thread, task_group
 from discover.gather.child import Command, capture
-from discover.gather.probing import probe_argv, read_findings
+from discover.gather.probing import probe_argv, probe_request, read_findings
 from discover.interpret.variables import METAL_TENSOR_OFF, loader_setting
 from discover.records.recording import ChildRun, Installation, Library, VariantRun
 
@@ -18,6 +19,8 @@ _START_FLAGS = ("--verbose", "--offline", "--no-webui", "--host", "127.0.0.1", "
 _LEAST_WAIT_FOR_DETAIL = 3.0
 # Drivers start one process at a time, and --list-devices has the most to do afterwards.
 _HEAD_START = 0.02
+_CORES_FOR_ALL = 4  # three children and our own imports
+_MOST_WAIT_FOR_IMPORTS = 0.1
 _METAL_TENSOR_FAILURE = re.compile(
     r"cooperative tensor|failed to initialize the Metal library", re.I
 )
@@ -49,7 +52,8 @@ class Steps:
     environment: Mapping[str, str]
     platform: str
     deadline: float
-    spawned: anyio.Event  # set once the first child is on its way
+    spawned: anyio.Event = field(default_factory=anyio.Event)  # the first child is on its way
+    imported: anyio.Event = field(default_factory=anyio.Event)  # our slowest imports are done
 
     async def run(self, attempt: Attempt) -> VariantRun:
         run = await self._run_steps(attempt, {})
@@ -94,10 +98,17 @@ class Steps:
         async with task_group() as tasks:
             tasks.start_soon(list_devices)
             with anyio.CancelScope(deadline=self.deadline):  # a loader folder may never answer
-                argv = await in_thread(probe_argv, self.installation, variant, env, self.platform)
+                ask = await in_thread(probe_request, self.installation, variant, env, self.platform)
                 self.spawned.set()
-                await anyio.sleep(_HEAD_START)
-                tasks.start_soon(probe, argv)
+                await self._give_way()
+                tasks.start_soon(probe, probe_argv(ask))
                 tasks.start_soon(start_server)
             self.spawned.set()
         return run
+
+    async def _give_way(self) -> None:
+        """Let the longest jobs get ahead, or they would finish last with the other cores idle."""
+        await anyio.sleep(_HEAD_START)
+        if (os.cpu_count() or 1) < _CORES_FOR_ALL:
+            with anyio.move_on_after(_MOST_WAIT_FOR_IMPORTS):
+                await self.imported.wait()

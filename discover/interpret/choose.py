@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from discover.interpret.backends import backend_and_index
-from discover.interpret.log import read_run
 from discover.interpret.variables import cuda_visible, rocm_visible
 from discover.interpret.verdicts import (
     Refusal,
@@ -104,6 +103,8 @@ def _jetpack(variant: Library) -> int | None:
 
 
 def _lists(run: VariantRun, backend: str) -> bool:
+    from discover.interpret.log import read_run  # not needed until a child has run
+
     log = read_run(run)
     names = [device.name for device in run.findings.devices] if log.memory_query_aborted else []
     return any(backend_and_index(name)[0] == backend for name in [*log.listed, *names])

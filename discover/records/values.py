@@ -23,7 +23,7 @@ class Version(NamedTuple):
 
     @classmethod
     def parse(cls, value: object) -> "Version":
-        text = ".".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        text = ".".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
         if not (match := re.fullmatch(r"(\d{1,4})\.(\d{1,4})", text)):
             raise ValueError("expected a version such as 8.9")
         return cls(int(match[1]), int(match[2]))

@@ -98,12 +98,14 @@ async def test_a_file_that_is_no_program_is_reported(tmp_path):
 
 @pytest.mark.asyncio
 @pytest.mark.parametrize(
-    "garbage", ["junk", 'finding: ["devices", 7]', 'finding: ["hip.cards", 1]']
+    "garbage",
+    ["junk", 'finding: ["devices", 7]', 'finding: ["hip.cards", 1]', "finding: " + "-(" * 999],
+    ids=["no mark", "wrong type", "no driver", "too deep"],
 )
 async def test_a_probe_that_prints_garbage_costs_only_detail(
     garbage, fake_server, tmp_path, monkeypatch
 ):
-    (script := tmp_path / "probe.py").write_text(f"print({garbage!r})")
+    (script := tmp_path / "probe.py").write_text(f"def main(request): print({garbage!r})")
     monkeypatch.setattr(probe, "__file__", str(script))
     report = await discover.scan(llama_server=fake_server(STARTS_WELL + GOOD_LIST))
     assert (names(report), codes(report.problems)) == (["SYCL0"], ["probe_failed"])

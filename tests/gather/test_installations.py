@@ -1,12 +1,10 @@
-import json
-
 import pytest
 
 import discover
 from discover.gather import locate as locating
 from discover.gather.libraries import read_libraries
 from discover.gather.options import ScanOptions
-from discover.gather.probing import probe_argv
+from discover.gather.probing import probe_request
 from discover.gather.steps import variant_environment
 
 
@@ -83,7 +81,7 @@ def test_windows_names(install, tmp_path):
         "rocm/amdhip64_6.dll",
     ]
     found = install(*files, lib_dirs=["."], platform="win32")
-    request = json.loads(probe_argv(found, found.variants[0], {}, "win32")[-1])
+    request = probe_request(found, found.variants[0], {}, "win32")
     assert request["ggml"] == [str(tmp_path / "ggml.dll"), str(tmp_path / "ggml-base.dll")]
     assert request["hip"][0] == str(tmp_path / "rocm/amdhip64_6.dll")
     env = variant_environment({"PATH": r"C:\Windows"}, "win32", [r"C:\o", r"C:\o\rocm"], None)
@@ -95,5 +93,5 @@ def test_macos_names(install, tmp_path):
     files = ["bin/llama-server", "lib/libggml.0.dylib", "lib/libggml-metal.0.9.5.dylib"]
     found = install(*files, path="bin", platform="darwin")
     assert [each.backend for each in found.builtin] == ["Metal"]
-    request = json.loads(probe_argv(found, None, {}, "darwin")[-1])
+    request = probe_request(found, None, {}, "darwin")
     assert (request["ggml"], request["cuda"]) == ([str(tmp_path / "lib/libggml.0.dylib")], [])
