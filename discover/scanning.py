@@ -102,7 +102,7 @@ class Scan:
         recorded = worth_recording(platform, self._environment)
         steps = Steps(installation, self._environment, platform, self._deadline)
         async with task_group() as tasks:
-            tasks.start_soon(self._use_the_wait, steps.spawned, steps.imported)
+            tasks.start_soon(self._use_the_wait, steps.spawned, steps.core_freed)
             runs = await run_variants(steps, Chooser(machine, recorded))
         readings = await self._sensors.readings()
         if machine.nvml is NVML_SILENT:  # it may have answered since
@@ -143,10 +143,10 @@ class Scan:
             return await in_thread(function, *args)
         return None
 
-    async def _use_the_wait(self, spawned: anyio.Event, imported: anyio.Event) -> None:
+    async def _use_the_wait(self, spawned: anyio.Event, core_freed: anyio.Event) -> None:
         await spawned.wait()
         await in_thread(_import_interpreter, Findings)
-        imported.set()
+        core_freed.set()
         await in_thread(self._meanwhile)
 
 

@@ -51,7 +51,7 @@ def read_libraries(found: Installation, environment: Mapping[str, str]) -> Insta
 
 def _read_elf(path: Path) -> _Contents | None:
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:  # the reads are small and far apart
             sections = _sections(file)
             names = _text_at(file, *sections[".dynstr"]).split("\0")
             return _Contents(names, read_fatbin(file, *sections.get(".nv_fatbin", (0, 0))))

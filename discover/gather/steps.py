@@ -20,7 +20,6 @@ _LEAST_WAIT_FOR_DETAIL = 3.0
 # Drivers start one process at a time, and --list-devices has the most to do afterwards.
 _HEAD_START = 0.02
 _CORES_FOR_ALL = 4  # three children and our own imports
-_MOST_WAIT_FOR_IMPORTS = 0.1
 _METAL_TENSOR_FAILURE = re.compile(
     r"cooperative tensor|failed to initialize the Metal library", re.I
 )
@@ -53,7 +52,7 @@ class Steps:
     platform: str
     deadline: float
     spawned: anyio.Event = field(default_factory=anyio.Event)  # the first child is on its way
-    imported: anyio.Event = field(default_factory=anyio.Event)  # our slowest imports are done
+    core_freed: anyio.Event = field(default_factory=anyio.Event)  # a list or our imports are done
 
     async def run(self, attempt: Attempt) -> VariantRun:
         run = await self._run_steps(attempt, {})
@@ -81,6 +80,7 @@ class Steps:
             began = anyio.current_time()
             listing = await step("--list-devices", [server, *LIST_FLAGS])
             run = replace(run, listing=listing)
+            self.core_freed.set()
             # The other steps do less than this one, so if they take much longer they are stuck.
             now = anyio.current_time()
             attempt.cut_off(now + max(_LEAST_WAIT_FOR_DETAIL, 2 * (now - began)))
@@ -110,5 +110,4 @@ class Steps:
         """Let the longest jobs get ahead, or they would finish last with the other cores idle."""
         await anyio.sleep(_HEAD_START)
         if (os.cpu_count() or 1) < _CORES_FOR_ALL:
-            with anyio.move_on_after(_MOST_WAIT_FOR_IMPORTS):
-                await self.imported.wait()
+            await self.core_freed.wait()

@@ -1,9 +1,14 @@
 import json
 import os
+from contextlib import aclosing
 
 import pytest
 
 import discover
+from discover.gather.cache import CacheEntry
+from discover.gather.options import ScanOptions
+from discover.scanning import Scan
+from discover.telemetry.sensors import Sensors
 from tests.helpers import MIB, cli, start_cli
 from tests.simulated.machine import CRASH
 
@@ -26,6 +31,20 @@ async def test_a_hit_starts_no_child_and_has_fresh_memory(simulate, bundle, tmp_
     (entry,) = entries(tmp_path)
     assert (entry.stat().st_mode | entry.parent.stat().st_mode) & 0o077 == 0
     assert not (await discover.scan(lib_dirs=[bundle], cache=False)).cached
+
+
+@pytest.mark.parametrize("name", ["workstation", "mig", "gb10", "amd"])
+async def test_an_entry_holds_the_whole_recording(name, simulate, bundle, rocm):
+    simulate(name)
+    options = ScanOptions.create([bundle, *rocm["lib_dirs"]])
+    async with aclosing(Sensors()) as sensors:
+        recording = await Scan(options, sensors).record()
+
+    def entry():
+        return CacheEntry(recording.installation, options, {}, sensors.root)
+
+    entry().store(recording)
+    assert entry().load(recording.machine) == recording
 
 
 CHANGES = {
@@ -75,7 +94,7 @@ async def test_a_damaged_or_unwritable_cache_is_a_miss(simulate, bundle, tmp_pat
     await discover.scan(lib_dirs=[bundle])
     (entry,) = entries(tmp_path)
     whole = entry.read_bytes()
-    for damaged in (b"", b"\xff" * 99, whole[:-9], whole.replace(b'"8.9"', b'"8.6"')):
+    for damaged in (b"", b"\xff" * 99, whole[:-9], whole.replace(b"[8,9]", b"[8,6]")):
         entry.write_bytes(damaged)
         assert not (await discover.scan(lib_dirs=[bundle])).cached
     monkeypatch.setenv("XDG_CACHE_HOME", "/proc/not-writable")

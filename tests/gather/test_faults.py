@@ -89,6 +89,19 @@ async def test_a_start_that_never_prints_system_info_is_left_behind(fake_server)
 
 
 @pytest.mark.asyncio
+@pytest.mark.parametrize("cores", [1, 64])
+async def test_a_stalled_list_holds_up_no_other_step(cores, fake_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    started = tmp_path / "started"
+    server = fake_server(
+        f'[ -z "$LISTING" ] && touch {started}\n{STARTS_WELL}'
+        f"until [ -e {started} ]; do sleep 0.01; done; {GOOD_LIST}"
+    )
+    report = await discover.scan(llama_server=server)
+    assert (names(report), report.problems) == (["SYCL0"], [])
+
+
+@pytest.mark.asyncio
 async def test_a_file_that_is_no_program_is_reported(tmp_path):
     (server := tmp_path / "llama-server").write_bytes(b"\x00junk")
     server.chmod(0o755)
