@@ -45,7 +45,7 @@ def record(args: Namespace) -> int:
     async def command() -> int:
         async with _scanning(args) as scanning:
             recording = await scanning.record()
-        from discover.gather.documents import save_recording
+        from discover.gather.record import save_recording
         from discover.interpret.report import interpret
 
         # Saved first, since a scan that cannot answer is the one most worth reporting.

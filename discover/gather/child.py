@@ -5,9 +5,9 @@ import shutil
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from subprocess import DEVNULL
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import anyio
 from anyio.abc import ByteReceiveStream, Process
@@ -29,8 +29,7 @@ _REAP_SECONDS = 5
 _DRAIN_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     argv: Sequence[str]
     env: Mapping[str, str]
     isolated: bool = True  # in an empty folder, away from the user's llama.cpp settings

@@ -1,19 +1,14 @@
 """Recordings as JSON files."""
 
-import getpass
 import json
 import os
-import socket
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from discover.interpret.redact import Redactor
 from discover.records.errors import InputError
 from discover.records.recording import FORMAT_VERSION, Recording
 
@@ -24,10 +19,6 @@ MAX_RUNS, MAX_CARDS = 64, 1024
 @cache
 def validator(kind: type[T]) -> TypeAdapter[T]:
     return TypeAdapter(kind)
-
-
-def to_document(recording: Recording) -> Any:
-    return validator(Recording).dump_python(recording, mode="json")
 
 
 def parse_recording(text: str) -> Recording:
@@ -57,24 +48,6 @@ def parse_recording(text: str) -> Recording:
         ) from None
     _check_size(recording)
     return recording
-
-
-def save_recording(recording: Recording, path: Path, environment: Mapping[str, str]) -> None:
-    """Write it with secrets and names removed."""
-    # `fit` takes a model in the same place on the command line, so this is an easy slip.
-    if path.suffix != ".json" and os.path.isfile(path) and path.stat().st_size:
-        raise InputError(f"{path} exists and is not a .json file, so it is left as it is")
-    users = [Path.home().name] if "HOME" in environment else []
-    users += [environment.get(name, "") for name in ("USER", "LOGNAME", "USERNAME", "SUDO_USER")]
-    with suppress(OSError, KeyError):  # a container's user may have no name
-        users.append(getpass.getuser())
-    host = socket.gethostname()
-    redactor = Redactor(users, [host, host.split(".")[0]], environment)
-    document = redactor.document(to_document(recording))
-    try:
-        write_atomically(path, json.dumps(document, indent=1) + "\n")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from discover.interpret.variables import loader_folders, loader_variable
 from discover.records.errors import InputError
@@ -12,8 +12,7 @@ from discover.records.values import check_seconds
 AnyPath = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class ScanOptions:
+class ScanOptions(NamedTuple):
     lib_dirs: tuple[str, ...]
     llama_server: str | None
     overrides: dict[str, str]

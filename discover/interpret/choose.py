@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from discover.interpret.backends import backend_and_index
 from discover.interpret.variables import cuda_visible, rocm_visible
@@ -20,8 +21,7 @@ from discover.records.text import path_parts
 from discover.records.values import Version
 
 
-@dataclass(frozen=True)
-class Chooser:
+class Chooser(NamedTuple):
     machine: Machine
     environment: dict[str, str]
 

@@ -6,7 +6,8 @@ import tomllib
 import pytest
 
 import discover
-from discover.gather.documents import parse_recording, save_recording, to_document
+from discover.gather.documents import parse_recording
+from discover.gather.record import save_recording, to_document
 from discover.gather.replay import MAX_LOG, MAX_RECORDING
 from tests.helpers import FIXTURES, cli, codes, names, rejections
 from tests.interpret.compose import recording, run
