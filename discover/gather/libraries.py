@@ -65,7 +65,7 @@ def _sections(file: IO[bytes]) -> dict[str, tuple[int, int]]:
     structs = _elf_structs()
     header = structs.Elf_Ehdr.parse_stream(file)
     file.seek(header.e_shoff)
-    entries = [structs.Elf_Shdr.parse_stream(file) for _ in range(header.e_shnum)]
+    entries = [structs.Elf_Shdr.parse(file.read(header.e_shentsize)) for _ in range(header.e_shnum)]
     spans = [(entry.sh_offset, entry.sh_offset + entry.sh_size) for entry in entries]
     names = _text_at(file, *spans[header.e_shstrndx])
     starts = (entry.sh_name for entry in entries)
