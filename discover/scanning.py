@@ -5,11 +5,11 @@ Nothing slow is imported at the top: those imports happen while we wait for NVML
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
@@ -116,16 +116,11 @@ class Scan:
             runs=runs,
         )
 
-    async def _machine_while(self, work: Awaitable[T]) -> tuple[Machine, T]:
-        results: list[T] = []
-
-        async def do_work() -> None:
-            results.append(await work)
-
+    async def _machine_while(self, work: Coroutine[Any, Any, T]) -> tuple[Machine, T]:
         async with task_group() as tasks:
-            tasks.start_soon(do_work)
+            task = tasks.create_task(work)
             machine = await self._sensors.machine(min(PATIENCE, self._options.timeout / 4))
-        return machine, results[0]
+        return machine, task.return_value
 
     async def _read(self, places: str, function: Callable[..., T], *args: object) -> T:
         """Files may lie on a mount that never answers."""
