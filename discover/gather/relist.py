@@ -7,9 +7,9 @@ import anyio
 from discover._tasks import task_group
 from discover.gather.child import Command, capture
 from discover.gather.options import ScanOptions
-from discover.gather.steps import LIST_FLAGS, variant_environment
+from discover.gather.steps import LIST_FLAGS
 from discover.interpret.log import Log
-from discover.interpret.variables import HIDE_CUDA_AND_ROCM
+from discover.interpret.variables import HIDE_CUDA_AND_ROCM, variant_environment
 from discover.records.report import Device, Report
 
 

@@ -10,7 +10,7 @@ import anyio
 from discover._tasks import in_thread, task_group
 from discover.gather.child import Command, capture
 from discover.gather.probing import probe_argv, probe_request, read_findings
-from discover.interpret.variables import METAL_TENSOR_OFF, loader_setting
+from discover.interpret.variables import METAL_TENSOR_OFF, variant_environment
 from discover.records.recording import ChildRun, Installation, Library, VariantRun
 
 # Flags after --list-devices are never read.
@@ -23,14 +23,6 @@ _CORES_FOR_ALL = 4  # three children and our own imports
 _METAL_TENSOR_FAILURE = re.compile(
     r"cooperative tensor|failed to initialize the Metal library", re.I
 )
-
-
-def variant_environment(
-    environment: Mapping[str, str], platform: str, lib_dirs: Sequence[str], backend_path: str | None
-) -> dict[str, str]:
-    env = {name: value for name, value in environment.items() if name != "GGML_BACKEND_PATH"}
-    env |= loader_setting(platform, lib_dirs, environment)
-    return env | ({"GGML_BACKEND_PATH": backend_path} if backend_path else {})
 
 
 @dataclass

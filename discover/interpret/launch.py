@@ -8,7 +8,7 @@ from discover.interpret.variables import (
     HIDE_ALL,
     HIP_MASKS,
     hip_mask,
-    loader_setting,
+    variant_environment,
 )
 from discover.records.errors import InputError
 from discover.records.loading import LaunchSpec
@@ -32,12 +32,9 @@ def launch_spec(report: Report, devices: DeviceChoice) -> LaunchSpec:
     if report.llama_server is None:
         raise InputError("this report comes from a log, which does not say where the server is")
     variant = _shared_variant(chosen)
-    env = report.env_overrides | report.environment
-    env |= loader_setting(report.platform, variant.lib_dirs, report.environment)
-    env.pop("GGML_BACKEND_PATH", None)
+    inherited = report.env_overrides | report.environment
+    env = variant_environment(inherited, report.platform, variant.lib_dirs, variant.backend_path)
     env.pop("LLAMA_ARG_DEVICE", None)  # an old name there is fatal even though --device wins
-    if variant.backend_path:
-        env["GGML_BACKEND_PATH"] = variant.backend_path
 
     names = {device.id: device.name for device in chosen}
     for backend, variable in (("ROCm", HIP_MASKS[0]), ("CUDA", CUDA_MASK)):

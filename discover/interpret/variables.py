@@ -35,12 +35,18 @@ def loader_folders(platform: str | None, environment: Mapping[str, str]) -> list
     return [folder for folder in environment.get(name, "").split(separator) if folder]
 
 
-def loader_setting(
-    platform: str | None, lib_dirs: Sequence[str], inherited: Mapping[str, str]
+def variant_environment(
+    environment: Mapping[str, str],
+    platform: str | None,
+    lib_dirs: Sequence[str],
+    backend_path: str | None,
 ) -> dict[str, str]:
-    name, separator = loader_variable(platform)
-    folders = filter(None, [*lib_dirs, *loader_folders(platform, inherited)])
-    return {name: separator.join(dict.fromkeys(folders))}
+    """`environment`, changed so that llama-server loads one variant and no other."""
+    env = {name: value for name, value in environment.items() if name != "GGML_BACKEND_PATH"}
+    loader, separator = loader_variable(platform)
+    folders = filter(None, [*lib_dirs, *loader_folders(platform, environment)])
+    env[loader] = separator.join(dict.fromkeys(folders))
+    return env | ({"GGML_BACKEND_PATH": backend_path} if backend_path else {})
 
 
 def worth_recording(platform: str, environment: Mapping[str, str]) -> dict[str, str]:

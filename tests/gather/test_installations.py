@@ -5,7 +5,7 @@ from discover.gather import locate as locating
 from discover.gather.libraries import read_libraries
 from discover.gather.options import ScanOptions
 from discover.gather.probing import probe_request
-from discover.gather.steps import variant_environment
+from discover.interpret.variables import variant_environment
 
 
 @pytest.fixture
