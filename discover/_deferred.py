@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import filelock as filelock
     import psutil as psutil
 
     from discover.gather import libraries as libraries
@@ -20,15 +21,18 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "libraries": "discover.gather.libraries",  # a cached scan never needs its ELF reader
-    "documents": "discover.recordings.documents",
+    "documents": "discover.recordings.documents",  # nor a pasted log its pydantic
     "report": "discover.interpret.report",
     "memory": "discover.interpret.devices.memory",
     "capacity": "discover.interpret.explain.capacity",
     "steps": "discover.interpret.explain.steps",
     "holder": "discover.records.holder",
+    "filelock": "filelock",  # nor a fit, while nobody holds a claim, its locks
     "psutil": "psutil",
 }
 
+# Read once, by `records.base`. A command turns it off before it imports any record.
+records_are_validated = True
 
 # Imported while a scan waits. A command adds what it will need to show the answer.
 NEEDED_AFTERWARDS = [_MODULES["report"], _MODULES["psutil"]]

@@ -23,7 +23,8 @@ from discover.gather.unified import is_llama_cpp
 from discover.gather.variants import run_variants
 from discover.interpret.devices.choose import Chooser
 from discover.interpret.variables import worth_recording
-from discover.recordings.cache import CacheEntry, cache_folder
+from discover.recordings.cache import CacheEntry
+from discover.recordings.files import cache_folder
 from discover.records.errors import DiscoveryError
 from discover.records.recording import Installation, Machine, Recording
 from discover.sources.lane import PATIENCE

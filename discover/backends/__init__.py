@@ -44,6 +44,11 @@ def of_library(file_name: str) -> Backend | None:
     return backend if backend and backend.has_variants else None
 
 
+def is_host_buffer(name: str) -> bool:
+    """Buffers such as CPU_Mapped and CUDA_Host are in the host's memory."""
+    return name.startswith("CPU") or name.endswith("_Host")
+
+
 def hiding_all() -> dict[str, str]:
     """Variables that keep a process from putting a context on any card."""
     return dict(backend.hide_all for backend in BACKENDS if backend.hide_all)

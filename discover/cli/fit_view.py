@@ -11,7 +11,7 @@ from rich.console import Group
 from rich.text import Text
 
 from discover.cli.shell import powershell_code, quote
-from discover.cli.tables import GAP, Row, in_gib, safe_text, show, table_of
+from discover.cli.tables import GAP, Row, in_gib, node_heading, safe_text, show, table_of
 from discover.records.fit import Fit, FitDevice
 from discover.records.launch import LaunchSpec
 from discover.records.text import gib
@@ -33,12 +33,7 @@ def show_nodes(nodes: Sequence[NodeFit]) -> None:
         parts += [GAP, safe_text(f"{problem.message} {problem.fix}", "red")]
     show(Group(*parts))
     if (best := nodes[0]).fit:
-        show(
-            Group(
-                GAP,
-                safe_text(f"{best.hostname}  {best.address}  node {best.node_id[:8]}", "bold blue"),
-            )
-        )
+        show(Group(GAP, node_heading(best)))
         show_fit(best.fit)
 
 

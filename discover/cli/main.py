@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from discover import _deferred
 from discover.cli.arguments import parse
 from discover.cli.output import complain, print_json, start_logging
 from discover.records.errors import DiscoveryError, InputError, InsufficientMemoryError
@@ -43,6 +44,7 @@ def _run(argv: Sequence[str]) -> int:
     args = parse(argv)
     if args.verbose:
         start_logging("DEBUG" if args.verbose == 1 else "TRACE")
+    _deferred.records_are_validated = args.command == "cluster"  # its come from other machines
     name = "scans" if args.command in _SCANNING else args.command
     try:
         module = import_module(f"discover.cli.{name}")

@@ -16,7 +16,7 @@ from rich.text import Text
 from discover.records.text import GIB, MIB, path_parts, printable
 
 if TYPE_CHECKING:
-    from discover.cluster import NodeReport
+    from discover.cluster import NodeFit, NodeReport
     from discover.records.report import Device, Report
     from discover.records.sample import Sample
 
@@ -55,11 +55,12 @@ def report_view(report: Report) -> Group:
 def cluster_view(nodes: Sequence[NodeReport]) -> Group:
     parts: list[RenderableType] = []
     for node in nodes:
-        heading = safe_text(
-            f"{node.hostname}  {node.address}  node {node.node_id[:8]}", "bold blue"
-        )
-        parts += [GAP, heading, report_view(node.report)]
+        parts += [GAP, node_heading(node), report_view(node.report)]
     return Group(*parts[1:])
+
+
+def node_heading(node: NodeReport | NodeFit) -> Text:
+    return safe_text(f"{node.hostname}  {node.address}  node {node.node_id[:8]}", "bold blue")
 
 
 def samples_view(samples: Sequence[Sample]) -> RenderableType:

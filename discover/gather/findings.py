@@ -5,17 +5,25 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from discover import _deferred
 from discover.backends import BACKENDS
 from discover.gather import native_probe
 from discover.gather.locate import names_in
 from discover.interpret.variables import loader_folders
-from discover.records.recording import ChildRun, Findings, Installation, Library
+from discover.records.recording import (
+    Card,
+    ChildRun,
+    Driver,
+    Findings,
+    GgmlDevice,
+    Installation,
+    Library,
+    Memory,
+)
+from discover.records.values import Version
 
 _LIBRARY_FILE = r"(lib)?{}(\.\d+)*\.(so(\.\d+)*|dylib|dll)"
 
@@ -64,28 +72,39 @@ def probe_request(
 
 def read_findings(run: ChildRun) -> tuple[ChildRun, Findings]:
     """Take the findings out of the probe's output, leaving whatever else it printed."""
-    found: dict[str, Any] = {"devices": [], "drivers": {}, "features": {}, "load_errors": {}}
-    other = []
+    findings, other = Findings(), []
     for line in run.stdout:
         try:
-            _merge(found, *ast.literal_eval(line.split(native_probe.MARK, 1)[1]))
+            findings = _with(findings, *ast.literal_eval(line.split(native_probe.MARK, 1)[1]))
         except Exception:  # garbage can make literal_eval raise anything, even MemoryError
             other.append(line)
-    with suppress(ValueError):
-        findings = _deferred.documents.validator(Findings).validate_python(found)
-        return replace(run, stdout=tuple(other)), findings
-    return run, Findings()
+    return replace(run, stdout=tuple(other)), findings
 
 
-def _merge(found: dict[str, Any], path: str, value: Any) -> None:
-    if path.endswith(".cards"):
-        found["drivers"][path.removesuffix(".cards")].setdefault("cards", []).append(value)
-    elif path == "devices":
-        found[path].append(value)
-    elif path in ("drivers", "features", "load_errors"):
-        found[path].update(value)
-    else:
-        found[path] = value
+def _with(found: Findings, path: str, value: Any) -> Findings:
+    """One more line's worth. A driver's line comes before those of its cards."""
+    match path.split("."):
+        case ["drivers"]:
+            added = {name: Driver(**_versioned(each)) for name, each in value.items()}
+            return replace(found, drivers=found.drivers | added)
+        case [name, "cards"]:
+            driver = found.drivers[name]
+            driver = replace(driver, cards=(*driver.cards, Card(**_versioned(value))))
+            return replace(found, drivers=found.drivers | {name: driver})
+        case ["devices"]:
+            memory = Memory(**value["memory"]) if "memory" in value else None
+            device = GgmlDevice(**value | {"memory": memory})
+            return replace(found, devices=(*found.devices, device))
+        case ["features" | "load_errors"]:
+            return replace(found, **{path: getattr(found, path) | value})
+        case ["complete"]:
+            return replace(found, complete=True)
+    raise ValueError(path)
+
+
+def _versioned(fields: dict[str, Any]) -> dict[str, Any]:
+    names = ("cuda_version", "compute_capability")
+    return fields | {name: Version.parse(fields[name]) for name in names if fields.get(name)}
 
 
 def _find(stem: str, folders: Iterable[str]) -> list[str]:

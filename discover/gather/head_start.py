@@ -11,7 +11,6 @@ import anyio
 
 from discover import _deferred
 from discover._tasks import in_thread
-from discover.records.recording import Findings
 
 _SECONDS = 0.02
 _CORES_FOR_ALL = 4  # three children and our own imports
@@ -23,7 +22,7 @@ class HeadStart:
 
     async def import_meanwhile(self) -> None:
         await self._list_began.wait()
-        await in_thread(_prepare)
+        await in_thread(_deferred.prepare)
         self._core_freed.set()
 
     def list_began(self) -> None:
@@ -37,8 +36,3 @@ class HeadStart:
         await anyio.sleep(_SECONDS)
         if (os.cpu_count() or 1) < _CORES_FOR_ALL:
             await self._core_freed.wait()
-
-
-def _prepare() -> None:
-    _deferred.prepare()
-    _deferred.documents.validator(Findings)  # for the probe's answer

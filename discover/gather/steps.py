@@ -120,9 +120,9 @@ class Steps:
         async def probe(argv: Sequence[str]) -> None:
             nonlocal run
             output = await capture(f"native probe{label}", Command(argv, env), probe_limit)
-            output, findings = await in_thread(read_findings, output)
+            output, findings = read_findings(output)
             run = replace(run, probe=output, findings=findings)
-            listing.expect([each.name for each in findings.devices if each.kind != "other"])
+            listing.expect([each.name for each in findings.gpus])
 
         async with task_group() as tasks:
             tasks.start_soon(list_devices)

@@ -4,9 +4,9 @@ what is measured is what runs."""
 import re
 from collections.abc import Mapping
 
+from discover.backends import is_host_buffer
 from discover.interpret.launch import cpu_launch_spec, launch_spec, select_devices
 from discover.planning import arguments as flags
-from discover.planning import placement
 from discover.planning.arguments import ServerArgs
 from discover.planning.layout import Pieces
 from discover.planning.measurement import Plan
@@ -110,7 +110,7 @@ def _renamed(args: ServerArgs, report: Report, names: Mapping[str, str]) -> Serv
 
     def rename(item: str) -> str:
         pattern, _, target = item.partition("=")
-        if placement.is_host(target):
+        if is_host_buffer(target):
             return item
         (device,) = select_devices(report, target)
         if device.id not in names:

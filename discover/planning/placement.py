@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
+from discover.backends import is_host_buffer
 from discover.planning import arguments as flags
 from discover.planning.arguments import Option, ServerArgs
 from discover.records.errors import InputError
@@ -69,10 +70,6 @@ class Placement:
         return None
 
 
-def is_host(buffer_type: str) -> bool:
-    return buffer_type.startswith("CPU") or buffer_type.endswith("_Host")
-
-
 def _gpu_layers(text: str | None) -> int | None:
     if text is None:
         return None
@@ -109,7 +106,7 @@ def _override(text: str) -> Override:
     if not equals or not target:
         raise InputError(f"--override-tensor takes PATTERN=DEVICE, not {text}")
     try:
-        return Override(re.compile(pattern), None if is_host(target) else target)
+        return Override(re.compile(pattern), None if is_host_buffer(target) else target)
     except (re.error, OverflowError, FutureWarning) as error:
         raise InputError(f"--override-tensor has a bad pattern, {pattern}: {error}") from None
 

@@ -22,7 +22,8 @@ from discover.planning.measurement import Measurement, Plan
 from discover.planning.needs import by_pool
 from discover.planning.request import Request
 from discover.planning.search import UNLIMITED, Search
-from discover.planning.store import Store, build_digest, build_folders, digest
+from discover.planning.store import Store, build_digest, build_folders
+from discover.recordings.files import digest
 from discover.records.errors import InsufficientMemoryError
 from discover.records.report import Report
 from discover.records.text import MIB

@@ -4,7 +4,6 @@ An entry's name is a digest of all that it depends on, so a stale one is simply 
 A missing, damaged or unwritable store costs a dry run and nothing else.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -13,20 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from discover import __version__
 from discover._log import log
 from discover.planning.layout import Layout
 from discover.planning.measurement import Buffers, Cache, Measurement, Usage
-from discover.recordings.cache import cache_folder
-from discover.recordings.documents import write_atomically
+from discover.recordings.files import cache_folder, digest, read_own, write_atomically
 from discover.records.report import Report
 
 _MOST_ENTRIES = 1024
 _BUILD_FILE = re.compile(r"(lib)?(ggml|llama|mtmd)")
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii((__version__, parts)).encode()).hexdigest()[:32]
 
 
 def build_folders(report: Report) -> tuple[str, ...]:
@@ -66,13 +59,7 @@ class Store:
     def read(self, key: str) -> str | None:
         if not self._folder:
             return None
-        path = self._folder / key
-        try:
-            if hasattr(os, "getuid") and path.stat().st_uid != os.getuid():
-                return None
-            checksum, _, text = path.read_text(errors="replace").partition("\n")
-        except OSError:
-            return None
+        checksum, _, text = read_own(self._folder / key).decode(errors="replace").partition("\n")
         return text if checksum == digest(key, text) else None
 
     def write(self, key: str, text: str) -> None:
@@ -82,7 +69,7 @@ class Store:
         try:
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            write_atomically(self._folder / key, f"{digest(key, text)}\n{text}")
+            write_atomically(self._folder / key, f"{digest(key, text)}\n{text}".encode())
             entries = list(self._folder.iterdir())
             if len(entries) > _MOST_ENTRIES:
                 min(entries, key=_age).unlink()

@@ -1,19 +1,16 @@
 """Keeps a scan's recording for as long as nothing that it depends on has changed."""
 
-import hashlib
 import os
 import pickle
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import platformdirs
-
-from discover import __version__, _deferred
 from discover._log import log
 from discover.gather.locate import names_in
 from discover.gather.options import ScanOptions
 from discover.interpret.variables import loader_folders
+from discover.recordings.files import digest, read_own, write_atomically
 from discover.records.recording import FORMAT_VERSION, Installation, Machine, Recording
 from discover.sources.system import boot_id
 
@@ -24,15 +21,6 @@ _GPU_FILE = re.compile(r"ggml|llama|cuda|cublas|nvidia|hip|roc|hsa|vulkan|icd|Te
 _LIBRARY_FILE = re.compile(r"\.(so(\.[\d.]+)?|dll|dylib|dat|json)$")
 _SYSTEM_FILES = ("/etc/ld.so.cache", "/etc/llama.cpp/config.ini")
 _VULKAN_DRIVERS = ("/etc/vulkan/icd.d", "/usr/share/vulkan/icd.d", "~/.config/vulkan/icd.d")
-
-
-def cache_folder() -> Path | None:
-    """None for a user with no home, as a container's often is."""
-    try:
-        folder = platformdirs.user_cache_path("llama-discover")
-    except RuntimeError:
-        return None
-    return folder if folder.is_absolute() else None  # older platformdirs leaves the ~ in
 
 
 class CacheEntry:
@@ -47,14 +35,12 @@ class CacheEntry:
         root: Path,
     ) -> None:
         variables = {name: v for name, v in environment.items() if _GPU_VARIABLE.match(name)}
-        question = _digest(found, sorted((variables | options.overrides).items()))
+        question = digest(found, sorted((variables | options.overrides).items()))
         self._path = folder / f"{question}.scan"
         folders = [*_folders(found), *loader_folders(options.platform, environment)]
         # Taken before the scan, so that a change during it makes the entry miss.
-        self._software = _digest(
-            __version__, FORMAT_VERSION, boot_id(root), list(_stamps(found.server, folders))
-        )
-        self._stored = self._read()
+        self._software = digest(FORMAT_VERSION, boot_id(root), list(_stamps(found.server, folders)))
+        self._stored = read_own(self._path)
 
     @property
     def exists(self) -> bool:
@@ -70,26 +56,13 @@ class CacheEntry:
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             content = self._heading(recording.machine, body) + b"\n" + body
-            _deferred.documents.write_atomically(self._path, content)
+            write_atomically(self._path, content)
         except OSError as error:
             log("DEBUG", f"not caching the scan: {error}")
 
     def _heading(self, machine: Machine, body: bytes) -> bytes:
         """The body is in the digest, so that damage is a miss."""
-        return f"{self._software} {_digest(machine, body)}".encode()
-
-    def _read(self) -> bytes:
-        try:
-            with self._path.open("rb") as file:
-                # The entry names an executable that we will run, so it has to be our own.
-                is_ours = not hasattr(os, "getuid") or os.fstat(file.fileno()).st_uid == os.getuid()
-                return file.read() if is_ours else b""
-        except OSError:
-            return b""
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+        return f"{self._software} {digest(machine, body)}".encode()
 
 
 def _folders(found: Installation) -> Iterator[str]:

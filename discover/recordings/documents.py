@@ -1,10 +1,7 @@
 """Recordings as JSON files."""
 
 import json
-import os
-import tempfile
 from functools import cache
-from pathlib import Path
 from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -51,22 +48,6 @@ def parse_recording(text: str) -> Recording:
         ) from None
     _check_size(recording)
     return recording
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    data = content.encode() if isinstance(content, str) else content
-    if path.exists() and not path.is_file():  # renaming would replace /dev/stdout or a pipe
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".llama-discover-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
-        raise
 
 
 def _check_size(recording: Recording) -> None:

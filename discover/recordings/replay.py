@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO
 
+from discover import _deferred
 from discover.interpret.parse.facts import UNDO_TYPOGRAPHY
 from discover.interpret.parse.history import History
 from discover.interpret.parse.lines import Lines
 from discover.interpret.report import interpret, interpret_log
-from discover.recordings.documents import parse_recording
 from discover.records.errors import InputError
 from discover.records.report import Report
 from discover.records.text import MIB
@@ -40,7 +40,7 @@ def replay_stream(file: IO[bytes], name: str) -> Report:
             data = b"".join(_chunks(head, file, MAX_RECORDING, "recording"))
             text = data.decode(encoding, errors="replace")[found.start() :]
             document = text.translate(UNDO_TYPOGRAPHY).partition("\n```")[0]
-            return interpret(parse_recording(document))
+            return interpret(_deferred.documents.parse_recording(document))
         return interpret_log(_history(_chunks(head, file, MAX_LOG, "log"), encoding))
     except InputError as error:
         raise InputError(f"{name} {error}") from None

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from discover.interpret.variables import loader_folders
-from discover.recordings.documents import validator, write_atomically
+from discover.recordings.documents import validator
+from discover.recordings.files import write_atomically
 from discover.recordings.redact import Redactor
 from discover.records.errors import InputError
 from discover.records.recording import Recording
@@ -36,7 +37,7 @@ def save_recording(recording: Recording, path: Path, environment: Mapping[str, s
     redactor = Redactor(users, [host, host.split(".")[0]], folders, environment)
     document = redactor.document(to_document(recording))
     try:
-        write_atomically(path, json.dumps(document, indent=1) + "\n")
+        write_atomically(path, f"{json.dumps(document, indent=1)}\n".encode())
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 

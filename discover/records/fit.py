@@ -1,8 +1,7 @@
 """Whether a model fits, and where."""
 
-from pydantic import Field, field_serializer
-
-from discover.records.base import FrozenList, Items, Record
+from discover.records.base import Field, Items, Record, field_serializer
+from discover.records.frozen import FrozenList
 from discover.records.launch import LaunchSpec
 
 
@@ -47,12 +46,12 @@ class Fit(Record):
     tensor_split: Items[int]
     devices: Items[FitDevice]
     launch: LaunchSpec | None = None
-    evict: Items[int] = Field(default_factory=FrozenList)
+    evict: Items[int] = FrozenList()
     # The caller's `env=` may hold secrets, so it reaches the launch but no JSON.
-    private_variables: Items[str] = Field(default_factory=FrozenList, exclude=True, repr=False)
+    private_variables: Items[str] = Field(default=FrozenList(), exclude=True, repr=False)
 
     @field_serializer("launch")
-    def _without_secrets(self, launch: LaunchSpec | None) -> LaunchSpec | None:
+    def _serialize_launch(self, launch: LaunchSpec | None) -> LaunchSpec | None:
         if launch is None:
             return None
         public = {name: v for name, v in launch.env.items() if name not in self.private_variables}

@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 
-from pydantic import Field
-
-from discover.records.base import Items, Record, Variables
+from discover.records.base import Field, Items, Record, Variables
 
 
 class LaunchSpec(Record):

@@ -1,7 +1,7 @@
 """The raw evidence of one scan. This is the file format: see docs/architecture.md to change it.
 
-These are dataclasses because a scan builds them before pydantic is imported.
-Pydantic validates them whenever they come from a file or a child.
+These are dataclasses because a scan builds them before pydantic is imported, if it ever is.
+Pydantic validates them whenever they come from a file.
 """
 
 import re
@@ -195,6 +195,10 @@ class Findings:
     devices: tuple[GgmlDevice, ...] = ()
     load_errors: dict[str, str] = field(default_factory=dict)  # by library path
     complete: bool = False
+
+    @property
+    def gpus(self) -> list[GgmlDevice]:
+        return [device for device in self.devices if device.kind != "other"]
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,8 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
-
-from discover.records.base import FrozenDict, FrozenList, Items, Record, Variables
+from discover.records.base import Field, Items, Record, Variables
+from discover.records.frozen import FrozenDict, FrozenList
 from discover.records.values import ComputeCapability
 
 RejectionCode = Literal[
@@ -71,7 +70,7 @@ class Device(Record):
     driver_version: str | None = None
     cuda_driver_version: str | None = None
     cuda_runtime_version: str | None = None
-    lib_dirs: Items[str] = Field(default_factory=FrozenList)
+    lib_dirs: Items[str] = FrozenList()
     backend_path: str | None = None
 
     @property
@@ -102,16 +101,16 @@ class Report(Record):
     schema_version: int = 1
     llama_server: str | None = None
     subcommand: str | None = None
-    lib_dirs: Items[str] = Field(default_factory=FrozenList)
-    devices: Items[Device] = Field(default_factory=FrozenList)
-    rejected: Items[Rejected] = Field(default_factory=FrozenList)
-    problems: Items[Problem] = Field(default_factory=FrozenList)
+    lib_dirs: Items[str] = FrozenList()
+    devices: Items[Device] = FrozenList()
+    rejected: Items[Rejected] = FrozenList()
+    problems: Items[Problem] = FrozenList()
     host: MemoryReading | None = None
     cached: bool = False
     platform: str | None = None
-    environment: Variables = Field(default_factory=FrozenDict)
+    environment: Variables = FrozenDict()
     # The caller's `env=` may hold secrets, so it reaches launches but no JSON or repr.
-    env_overrides: Variables = Field(default_factory=FrozenDict, exclude=True, repr=False)
+    env_overrides: Variables = Field(default=FrozenDict(), exclude=True, repr=False)
 
     @property
     def command(self) -> list[str]:

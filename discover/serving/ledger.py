@@ -10,13 +10,19 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 import anyio
 from anyio.abc import TaskGroup
-from filelock import lock_descriptor
 
 from discover._log import log
 from discover.records.errors import DiscoveryError
 from discover.serving.entries import Entry
 from discover.serving.folder import VARIABLE, Folder
-from discover.serving.pages import DamagedPageError, Page, close_lock, open_lock, read_pages
+from discover.serving.pages import (
+    DamagedPageError,
+    Page,
+    close_lock,
+    open_lock,
+    read_pages,
+    try_lock,
+)
 
 _LOCK_SECONDS = 30
 _CHECK_SECONDS = 0.2  # between an owner's looks at its own page
@@ -107,7 +113,7 @@ class Ledger:
     async def _acquire(self, lock: int) -> None:
         with _explained(self._folder):
             with anyio.move_on_after(_LOCK_SECONDS):
-                while not lock_descriptor(lock, blocking=False):
+                while not try_lock(lock):
                     await anyio.sleep(_RETRY_SECONDS)
                 return
             raise OSError(f"a suspended or stuck process has locked it for {_LOCK_SECONDS} s")

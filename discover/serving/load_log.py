@@ -4,7 +4,7 @@ import re
 from collections import deque
 
 from discover._log import log
-from discover.backends import of_device
+from discover.backends import is_host_buffer, of_device
 from discover.records.text import MIB
 
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|output|LoRA) buffer size = +(\d+\.?\d*) MiB")
@@ -58,7 +58,7 @@ class LoadLog:
     @property
     def has_gpu_weights(self) -> bool:
         models = [buffer for buffer, kind, _ in self._buffers if kind == "model"]
-        return any(not name.startswith("CPU") and not name.endswith("_Host") for name in models)
+        return not all(map(is_host_buffer, models))
 
     def allocated(self, device: str) -> tuple[int, int]:
         """The weights on a device, and its other buffers."""
@@ -76,7 +76,7 @@ class LoadLog:
         return sum(
             size
             for (buffer, _, _), size in self._buffers.items()
-            if buffer.endswith("_Host") or (buffer.startswith("CPU") and buffer != "CPU_Mapped")
+            if is_host_buffer(buffer) and buffer != "CPU_Mapped"
         )
 
     def _on(self, device: str) -> list[tuple[tuple[str, int], int]]:
@@ -84,7 +84,7 @@ class LoadLog:
         return [
             ((kind, owner), size)
             for (buffer, kind, owner), size in self._buffers.items()
-            if of_device(buffer.split("_")[0]) == wanted and not buffer.endswith("_Host")
+            if of_device(buffer.split("_")[0]) == wanted and not is_host_buffer(buffer)
         ]
 
     def _add_buffer(self, buffer: str, kind: str, size: int) -> None:

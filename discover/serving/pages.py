@@ -16,8 +16,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TypeVar
 
-from filelock import lock_descriptor, unlock_descriptor
-
+from discover import _deferred
 from discover.process.private import close_private, open_private
 from discover.serving.entries import Entry
 from discover.serving.folder import Folder
@@ -73,7 +72,7 @@ class Page:
         self._folder.make()
         self.name = os.urandom(12).hex()
         self._lock = open_lock(self._file("lock"))
-        if not lock_descriptor(self._lock, blocking=False):
+        if not try_lock(self._lock):
             self.close()
             raise BlockingIOError("another process took our lock")
 
@@ -124,9 +123,13 @@ def open_lock(path: str) -> int:
     return descriptor
 
 
+def try_lock(descriptor: int) -> bool:
+    return _deferred.filelock.lock_descriptor(descriptor, blocking=False)
+
+
 def close_lock(descriptor: int) -> None:
     with suppress(OSError):  # Windows may be slow to end a lock that is only closed
-        unlock_descriptor(descriptor)
+        _deferred.filelock.unlock_descriptor(descriptor)
     close_private(descriptor)
 
 
@@ -136,7 +139,7 @@ def _is_locked(path: str) -> bool:
     except FileNotFoundError:
         return False
     try:
-        return not lock_descriptor(descriptor, blocking=False)
+        return not try_lock(descriptor)
     finally:
         close_lock(descriptor)
 

@@ -46,8 +46,7 @@ class Heartbeat:
         samples = [_sample(position, card, measured_at) for position, card in enumerate(cards)]
         for sample in samples:
             self._note_change(sample)
-            fields = vars(sample) | {"measured_at": measured_at.isoformat().replace("+00:00", "Z")}
-            log("INFO", "gpu heartbeat", **fields)
+            log("INFO", "gpu heartbeat", **sample.model_dump(mode="json"))
         return samples
 
     def _note_change(self, sample: Sample) -> None:
@@ -90,7 +89,7 @@ def _sample(position: int, found: CardGauges, measured_at: datetime) -> Sample:
         vram_total_mb=None if total is None else total // MIB,
         vram_utilization_pct=percent,
         gpu_utilization_pct=gauges.utilization_pct,
-        gpu_temp_c=celsius,
+        gpu_temp_c=None if celsius is None else float(celsius),
         gpu_temp_f=None if celsius is None else round(celsius * 9 / 5 + 32, 1),
         power_watts=gauges.watts,
         measured_at=measured_at,

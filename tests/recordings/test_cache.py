@@ -6,7 +6,8 @@ import pytest
 
 import discover
 from discover.gather.options import ScanOptions
-from discover.recordings.cache import CacheEntry, cache_folder
+from discover.recordings.cache import CacheEntry
+from discover.recordings.files import cache_folder
 from discover.scanning import Scan
 from discover.sources.sensors import Sensors
 from tests.helpers import MIB, cli, start_cli

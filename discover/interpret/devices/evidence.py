@@ -73,8 +73,8 @@ class RunEvidence:
         """The devices that the server has. Without its list, the probe and the log stand in."""
         rows = self.log.listed
         if not self.listed_in_full:
-            probed = [each for each in self.run.findings.devices if each.kind != "other"]
-            rows = {each.name: _row_of(each) for each in probed} | self.log.device_info | rows
+            probed = {each.name: _row_of(each) for each in self.run.findings.gpus}
+            rows = probed | self.log.device_info | rows
         return {key: self.log.with_detail(row) for key, row in self._completed(rows).items()}
 
     def library(self, backend: Backend | None) -> Library | None:

@@ -70,9 +70,7 @@ class FailureReader:
     def _failure_in(self, fact: Fact) -> Failure:
         match, backend, device = fact.match, fact.backend, None
         if buffer := fact.text("name"):
-            # Buffers such as CUDA_Host and CPU_Mapped are in the host's memory.
-            on_host = buffer.endswith("_Host") or buffer.startswith("CPU")
-            device = None if on_host else buffer.partition("_")[0]
+            device = None if backends.is_host_buffer(buffer) else buffer.partition("_")[0]
             backend = backends.of_device(device or "CPU")[0]
         elif backend and (index := fact.text("index")):
             device = f"{backend.name}{int(index)}"

@@ -89,7 +89,7 @@ class Log:
         Rows reach a pipe together, when the server flushes them. A device that the probe or a
         start-up line shows, and the list lacks, means that this server does not work that way.
         """
-        expected = {device.name for device in findings.devices if device.kind != "other"}
+        expected = {device.name for device in findings.gpus}
         has_ended = bool(self.listed or findings.devices)
         announced = self.details.keys() <= {row.place for row in self.listed.values()}
         return self.has_list and has_ended and announced and expected <= self.listed.keys()
