@@ -33,8 +33,8 @@ class Context:
 
     def sums(self, ctx_size: int) -> list[int]:
         """Over the row of pieces. A layer's context goes where its first piece does."""
-        sizes = self.by_layer(ctx_size)
-        return sums(0 if piece.expert else sizes[piece.layer] for piece in self._pieces.row)
+        over_layers = sums(self.by_layer(ctx_size))
+        return [over_layers[count] for count in self._pieces.layers_before]
 
     def caches_of(self, layers: range) -> frozenset[int]:
         """Which of the caches these layers use."""

@@ -98,9 +98,13 @@ class Costs:
             return Buffers(weights)
         if measured:
             return measured.model.host._replace(weights=weights)
-        context = self._context_sums(plan.ctx_size)
-        on_host = context[-1 if self._request.placement.context_on_host else start]
-        return Buffers(weights, on_host, self._compute.on_host(layout, plan.ctx_size))
+        context = self.host_context(start, plan.ctx_size)
+        return Buffers(weights, context, self._compute.on_host(layout, plan.ctx_size))
+
+    def host_context(self, start: int, ctx_size: int) -> int:
+        """If the cards' pieces begin at `start`."""
+        sums = self._context_sums(ctx_size)
+        return sums[-1 if self._request.placement.context_on_host else start]
 
     def offloaded(self, plan: Plan) -> int:
         """With what llama.cpp keeps back by itself: by its config file, or for want of a kernel."""

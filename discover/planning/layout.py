@@ -72,6 +72,7 @@ class Pieces:
         self.row = [piece for layer in by_layer for piece in layer.values()]
         self.end = len(self.row)
         self.starts = sums(map(len, by_layer))  # each layer's first piece, then the end
+        self.layers_before = sums(not piece.expert for piece in self.row)
         self.experts = [at for at, piece in enumerate(self.row) if piece.expert]
         self.dense_sums = sums(0 if piece.expert else piece.size for piece in self.row)
         self.expert_sums = sums(piece.size if piece.expert else 0 for piece in self.row)

@@ -1,6 +1,5 @@
 """What a plan takes from each pool of memory."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from discover.interpret.pools import HOST, charges
@@ -10,10 +9,11 @@ from discover.records.report import Device, Report
 
 def by_pool(on_devices: Iterable[tuple[Device, int]], on_host: int, reserve: int) -> dict[str, int]:
     """Each pool keeps the reserve once, however many devices draw on it."""
-    needs: Counter[str] = Counter({HOST: on_host})
+    needs = {HOST: reserve + on_host}
     for device, size in on_devices:
-        needs.update(charges(device, size))
-    return {pool: size + reserve for pool, size in needs.items()}
+        for pool, charge in charges(device, size).items():
+            needs[pool] = needs.get(pool, reserve) + charge
+    return needs
 
 
 def bytes_by_pool(fit: Fit, report: Report) -> dict[str, int]:

@@ -6,6 +6,7 @@ takes all that it can, which is the best possible, so more room never gives a wo
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from operator import add
 from typing import NamedTuple
@@ -40,8 +41,8 @@ class Packer:
         """`tail` is the first of the pieces that have to be on the last card."""
         self._pieces, self._tail = pieces, tail
         self._experts = pieces.expert_sums
-        parts = zip(pieces.dense_sums, pieces.adapter_sums, context_sums, strict=True)
-        self._others = [dense + adapters + context for dense, adapters, context in parts]
+        weights = map(add, pieces.dense_sums, pieces.adapter_sums)
+        self._others = list(map(add, weights, context_sums))
         self._all = list(map(add, self._others, self._experts))
 
     def size(self, step: Step) -> int:
@@ -75,16 +76,15 @@ class Packer:
     def spread(self, rooms: Sequence[int], step: Step) -> Layout:
         """In proportion to the rooms, whether or not that fits."""
         shares = list(accumulate(max(room, 1) for room in rooms))
-        places = [
-            cut for cut in self._pieces.starts if step.start <= cut <= max(self._tail, step.start)
-        ]
-        sizes = [self._before(cut, step) - self._before(step.start, step) for cut in places]
+        last = max(self._tail, step.start)
+        places = [cut for cut in self._pieces.starts if step.start <= cut <= last]
+        before = partial(self._before, step=step)
         cuts = []
         for share in shares[:-1]:
-            wanted = self.size(step) * share // shares[-1]
-            at = bisect_left(sizes, wanted, hi=len(sizes) - 1)
-            is_nearer_before = at and wanted - sizes[at - 1] < sizes[at] - wanted
-            cuts.append(places[at - 1 if is_nearer_before else at])
+            wanted = before(step.start) + self.size(step) * share // shares[-1]
+            at = bisect_left(places, wanted, hi=len(places) - 1, key=before)
+            earlier, later = places[max(at - 1, 0)], places[at]
+            cuts.append(earlier if wanted - before(earlier) < before(later) - wanted else later)
         return Layout((step.start, *cuts, self._pieces.end), step.experts_from)
 
     def split(self, shares: Sequence[float], step: Step) -> Layout:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from discover.gather.options import AnyPath
 from discover.interpret.launch import DeviceChoice
@@ -83,7 +84,7 @@ class Request:
     def needs_gpu(self) -> bool:
         return not self.offload and self.devices != ()
 
-    @property
+    @cached_property
     def streams(self) -> int:
         """How many equal parts the context is cut into."""
         return 1 if self.args.is_on(flags.UNIFIED) else self.parallel
@@ -106,7 +107,7 @@ class Request:
         """The tokens that each stream has room for."""
         return -(-ctx_size // self.ctx_step) * _CTX_PADDING
 
-    @property
+    @cached_property
     def maps_weights(self) -> bool:
         """Whether the weights that stay on the host are pages of the file."""
         if mode := self.args.value(flags.LOAD_MODE):

@@ -170,6 +170,8 @@ class Search:
         if not is_better(least.layout(len(cards), costs.pieces.end)):
             return
         yield from self._measured(cards, ctx_size, offloading=True)
+        if costs.host_context(least.start, ctx_size) > self._available[HOST]:
+            return  # any later step leaves the host still more
         for stage, steps in costs.offload_stages:
             if steps[-1] >= least and is_better(steps[0].layout(len(cards), costs.pieces.end)):
                 rooms = self._rooms(cards, stage, ctx_size)
