@@ -74,11 +74,8 @@ class Scan:
 
     async def report(self, fresh: bool = False) -> Report:
         """With `fresh`, the cache is written but not read."""
-        found = await self._locate()
-        entry = report = None
-        if self._options.cache and (folder := cache_folder()):
-            question = found, self._options, self._environment, self._sensors.root
-            entry = await self._try_cache(CacheEntry, folder, *question)
+        found, entry = await self._locate()
+        report = None
         if entry and entry.exists and not fresh:
             report = await self._from_cache(entry)
         if report is None:
@@ -90,20 +87,27 @@ class Scan:
         return await with_holders(report, self._sensors)
 
     async def record(self) -> Recording:
-        return await self._gather(await self._locate())
+        found, _ = await self._locate()
+        return await self._gather(found)
 
-    async def _locate(self) -> Installation:
+    async def _locate(self) -> tuple[Installation, CacheEntry | None]:
         options, environment = self._options, self._environment
         given = filter(None, (options.llama_server, *options.lib_dirs))
         places = ", ".join(given) or "the folders on PATH"
         impostors: list[str] = []
         while True:
             found = await self._read(places, locate, options, environment, impostors)
-            if not found.subcommand:
-                return found
-            if await is_llama_cpp(found, environment, options.platform, self._deadline):
-                return found
+            entry = await self._cache_entry(found)
+            is_known = not found.subcommand or (entry and entry.exists)
+            if is_known or await is_llama_cpp(found, environment, options.platform, self._deadline):
+                return found, entry
             impostors.append(found.server)
+
+    async def _cache_entry(self, found: Installation) -> CacheEntry | None:
+        if not self._options.cache or not (folder := cache_folder()):
+            return None
+        question = found, self._options, self._environment, self._sensors.root
+        return await self._try_cache(CacheEntry, folder, *question)
 
     async def _from_cache(self, entry: CacheEntry) -> Report | None:
         await self._machine_while(in_thread(_deferred.prepare))

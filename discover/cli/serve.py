@@ -5,6 +5,7 @@ import sys
 import time
 from argparse import Namespace
 
+from discover import _deferred
 from discover._log import log
 from discover.cli.fit_options import fit_options
 from discover.cli.output import start_logging
@@ -38,6 +39,7 @@ def serve(args: Namespace) -> int:
             raise LaunchError(f"{server.failure.message} {server.failure.fix}")
         return 0
 
+    _deferred.NEEDED_AFTERWARDS.append("filelock")
     if not args.verbose:
         start_logging("INFO")
     return run(command, endless=True)

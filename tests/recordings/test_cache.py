@@ -10,7 +10,7 @@ from discover.recordings.cache import CacheEntry
 from discover.recordings.files import cache_folder
 from discover.scanning import Scan
 from discover.sources.sensors import Sensors
-from tests.helpers import MIB, cli, start_cli
+from tests.helpers import MIB, cli, start_cli, steps_run
 from tests.simulated.machine import CRASH
 
 pytestmark = pytest.mark.asyncio
@@ -32,6 +32,23 @@ async def test_a_hit_starts_no_child_and_has_fresh_memory(simulate, bundle, tmp_
     (entry,) = entries(tmp_path)
     assert (entry.stat().st_mode | entry.parent.stat().st_mode) & 0o077 == 0
     assert not (await discover.scan(lib_dirs=[bundle], cache=False)).cached
+
+
+async def test_a_hit_does_not_ask_llama_for_its_version(fake_server, logs):
+    rows = 'echo "Available devices:"; echo "  MTL0: Apple M4 (9999 MiB, 9990 MiB free)"'
+    script = fake_server(
+        '[ "$1" = --version ] && echo "version: 11434 (abc1234)" && exit\n'
+        f'[ -z "$LISTING" ] && echo system_info: >&2 && exec sleep 100\n{rows}'
+    )
+    llama = script.rename(script.with_name("llama"))
+    await discover.scan(llama_server=llama)
+    assert "llama --version" in steps_run(logs)
+    logs.clear()
+    assert ((await discover.scan(llama_server=llama)).cached, steps_run(logs)) == (True, [])
+
+    llama.write_text('#!/bin/sh\necho "llama 1.4.0"')
+    with pytest.raises(discover.DiscoveryError, match=r"is not llama\.cpp's"):
+        await discover.scan(llama_server=llama)
 
 
 @pytest.mark.parametrize("name", ["workstation", "mig", "gb10", "amd"])
