@@ -7,6 +7,8 @@ from typing import NamedTuple
 from discover._log import log
 from discover.interpret.launch import select_devices
 from discover.interpret.pools import HOST, charges, is_stale
+from discover.planning import arguments as flags
+from discover.planning.arguments import ServerArgs
 from discover.records.audit import Audit
 from discover.records.errors import LaunchError
 from discover.records.fit import Fit, FitDevice
@@ -55,13 +57,28 @@ def confirm_placement(fit: Fit, shares: Sequence[Share], load: LoadLog) -> None:
     else:
         lacks_weights = landed < planned * (1 - _MARGIN) - _ROUNDING * len(shares)
         lacks_weights |= planned > len(shares) * MIB and not landed
-    if shares and (lacks_layers or lacks_weights):
+    if lacks_layers or lacks_weights:
+        missing = "its planned part of the model" if fit.offloaded_bytes else "the whole model"
+    else:
+        missing = _fallen_companion(fit, load)
+    if shares and missing:
         names = ", ".join(share.device.name for share in shares)
-        what = "its planned part of the model" if fit.offloaded_bytes else "the whole model"
         raise LaunchError(
-            f"llama-server did not put {what} on {names}, and would run slowly on the CPU. "
+            f"llama-server did not put {missing} on {names}, and would run slowly on the CPU. "
             "Run again with -vv to see why."
         )
+
+
+def _fallen_companion(fit: Fit, load: LoadLog) -> str:
+    """The one that the command gave a card, and that is wholly on the CPU. Empty if none is."""
+    assert fit.launch
+    args = ServerArgs.parse(fit.launch.argv, fit.launch.env)
+    if load.projector_is_on_cpu and args.has(flags.PROJECTOR_DEVICE):
+        return "the projector"
+    is_kept_off = args.value(flags.DRAFT_GPU_LAYERS) == "0"
+    if load.draft_is_on_cpu and args.value(flags.DRAFT_DEVICE) != "none" and not is_kept_off:
+        return "the draft model"
+    return ""
 
 
 def audit(fit: Fit, share: Share, load: LoadLog, after: Report) -> Audit:

@@ -22,6 +22,7 @@ class LoadLog:
         self._models = self._contexts = 0
         self.last_lines: deque[str] = deque(maxlen=100)
         self.gpu_layers: int | None = None  # of the main model
+        self.projector_is_on_cpu = False
         self.has_begun_weights = False
         self.is_loaded = False  # from then on, any line may hold a prompt
 
@@ -34,6 +35,8 @@ class LoadLog:
             self.gpu_layers = int(match[1]) if self._models == 1 else self.gpu_layers
         elif "loading model tensors" in line:
             self.has_begun_weights = True
+        elif "CLIP using CPU backend" in line:
+            self.projector_is_on_cpu = True
         elif "constructing llama_context" in line:
             self._contexts += 1
         elif "fitting params to free memory took" in line:  # all so far was its dry run
@@ -59,6 +62,11 @@ class LoadLog:
     def has_gpu_weights(self) -> bool:
         models = [buffer for buffer, kind, _ in self._buffers if kind == "model"]
         return not all(map(is_host_buffer, models))
+
+    @property
+    def draft_is_on_cpu(self) -> bool:
+        own = [buffer for buffer, kind, model in self._buffers if kind == "model" and model > 1]
+        return bool(own) and all(map(is_host_buffer, own))
 
     def allocated(self, device: str) -> tuple[int, int]:
         """The weights on a device, and its other buffers."""

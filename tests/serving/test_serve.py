@@ -14,6 +14,7 @@ import discover
 from discover.serving.load_log import LoadLog
 from tests.helpers import GIB, MIB, fetch, processes_of_this_test, start_cli, wait_for
 from tests.serving.helpers import NO_KERNELS, once
+from tests.simulated import models
 
 PROMPT = "my-private-prompt"
 
@@ -152,6 +153,26 @@ async def test_a_silent_fall_to_the_cpu_is_refused(asked, done, llvmpipe, fake_s
     )
     async with discover.Supervisor(llama_server=spills) as gpus:
         with pytest.raises(discover.LaunchError, match=r"did not put .* model on Vulkan0"):
+            await gpus.start(llama_model, args=[*NO_KERNELS, *asked])
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("part", ["draft model", "projector"])
+async def test_a_companions_fall_to_the_cpu_is_refused(
+    part, llvmpipe, fake_server, llama_model, tmp_path
+):
+    projector = models.write_projector(tmp_path / "eyes.gguf", models.WIDTH, layers=1, width=256)
+    asked, to_cpu = {
+        "draft model": (["-md", llama_model], "-ngld 0"),
+        "projector": (["--mmproj", projector], "--no-mmproj-offload"),
+    }[part]
+    spills = fake_server(
+        f'case "$*" in *"--fit off"*) set -- "$@" $SPILL;; esac\nexec {llvmpipe} "$@"'
+    )
+    async with discover.Supervisor(llama_server=spills) as gpus:
+        assert (await gpus.start(llama_model, args=[*NO_KERNELS, *asked])).returncode is None
+    async with discover.Supervisor(llama_server=spills, env={"SPILL": to_cpu}) as gpus:
+        with pytest.raises(discover.LaunchError, match=f"did not put the {part} on Vulkan0"):
             await gpus.start(llama_model, args=[*NO_KERNELS, *asked])
 
 
