@@ -207,13 +207,14 @@ def main() -> None:
         most_starts = max(row["starts"] for row in whole)
         slowest = max(row["remembered"] for row in every)
         first_whole = f"{span(whole, 'first')}; driver starts: {most_starts}"
-        again = f"{span(offloaded, 'again')}; children: {restarts}"
+        again = f"{span(every, 'again')}; children: {restarts}"
         remembered = f"{slowest * 1000:.1f} ms at most; children: {children}"
         rows = [
             ("a first fit of a whole model ÷ theirs", first_whole, "≤ 1.4; one"),
             ("a first offload plan ÷ theirs", span(offloaded, "first"), "≤ 0.5"),
-            ("the same offload plan from a new process ÷ theirs", again, "≤ 0.15; no child"),
-            ("the same whole fit from a new process ÷ theirs", span(whole, "again"), "≤ 0.15"),
+            ("the same question from a new process ÷ theirs", again, "≤ 0.15; no child"),
+            ("of those, the offload plans", span(offloaded, "again"), ""),
+            ("of those, the whole fits", span(whole, "again"), ""),
             ("a remembered model after free memory changed", remembered, "10 ms; no child"),
             ("bytes on the GPUs ÷ theirs", span(offloaded, "share"), "≥ 0.95"),
         ]
