@@ -1,7 +1,7 @@
-"""The imports that a scan puts off until its children are running.
+"""The imports that are put off, since they are most of a command's own time.
 
-Pydantic and psutil take about as long to import as a driver takes to start, so the two overlap.
-Code that runs before the first child gets these names from here, as `_deferred.name`.
+Some wait until a scan's children are running, and so overlap with the driver's start. Others are
+never made if the answer is cached. Code gets these names from here, as `_deferred.name`.
 """
 
 from importlib import import_module
@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     import filelock as filelock
     import psutil as psutil
 
+    from discover.gather import children as children
     from discover.gather import libraries as libraries
+    from discover.gather import unified as unified
     from discover.interpret import report as report
     from discover.interpret.devices import memory as memory
     from discover.interpret.explain import capacity as capacity
@@ -20,15 +22,20 @@ if TYPE_CHECKING:
     from discover.records import holder as holder
 
 _MODULES = {
-    "libraries": "discover.gather.libraries",  # a cached scan never needs its ELF reader
-    "documents": "discover.recordings.documents",  # nor a pasted log its pydantic
+    # Not needed before the first child has started.
     "report": "discover.interpret.report",
     "memory": "discover.interpret.devices.memory",
     "capacity": "discover.interpret.explain.capacity",
     "steps": "discover.interpret.explain.steps",
     "holder": "discover.records.holder",
-    "filelock": "filelock",  # nor a fit, while nobody holds a claim, its locks
     "psutil": "psutil",
+    # Not needed by a cached scan.
+    "children": "discover.gather.children",
+    "libraries": "discover.gather.libraries",
+    "unified": "discover.gather.unified",
+    # Needed only for a recording's file, and only once there is a claim.
+    "documents": "discover.recordings.documents",
+    "filelock": "filelock",
 }
 
 # Read once, by `records.base`. A command turns it off before it imports any record.

@@ -16,12 +16,7 @@ from discover import _deferred
 from discover._log import log
 from discover._tasks import in_thread, task_group
 from discover.gather.locate import locate
-from discover.gather.neighbours import Neighbours
 from discover.gather.options import AnyPath, ScanOptions
-from discover.gather.steps import Steps
-from discover.gather.unified import is_llama_cpp
-from discover.gather.variants import run_variants
-from discover.interpret.devices.choose import Chooser
 from discover.interpret.variables import worth_recording
 from discover.recordings.cache import CacheEntry
 from discover.recordings.files import cache_folder
@@ -99,9 +94,13 @@ class Scan:
             found = await self._read(places, locate, options, environment, impostors)
             entry = await self._cache_entry(found)
             is_known = not found.subcommand or (entry and entry.exists)
-            if is_known or await is_llama_cpp(found, environment, options.platform, self._deadline):
+            if is_known or await self._is_llama_cpp(found):
                 return found, entry
             impostors.append(found.server)
+
+    async def _is_llama_cpp(self, found: Installation) -> bool:
+        question = found, self._environment, self._options.platform, self._deadline
+        return await _deferred.unified.is_llama_cpp(*question)
 
     async def _cache_entry(self, found: Installation) -> CacheEntry | None:
         if not self._options.cache or not (folder := cache_folder()):
@@ -124,21 +123,14 @@ class Scan:
         machine, installation = await self._machine_while(reading)
 
         platform = self._options.platform
-        recorded = worth_recording(platform, self._environment)
-        steps = Steps(installation, self._environment, platform, self._deadline)
-        neighbours = Neighbours(self._sensors, steps.listers)
-        if not any(driver.error for driver in machine.drivers.values()):
-            await neighbours.look()
-        async with task_group() as tasks:
-            tasks.start_soon(steps.head_start.import_meanwhile)
-            tasks.start_soon(neighbours.keep_looking)
-            runs = await run_variants(steps, Chooser(machine, recorded, platform))
-            tasks.cancel_scope.cancel()
+        runs, neighbours = await _deferred.children.run_children(
+            installation, machine, self._sensors, self._environment, platform, self._deadline
+        )
         machine = await self._once_started(_GRACE_AFTER_CHILDREN)
         readings = await self._sensors.readings()
         return Recording(
             platform=platform,
-            environment=recorded,
+            environment=worth_recording(platform, self._environment),
             installation=installation,
             machine=machine,
             readings=readings,

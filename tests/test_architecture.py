@@ -32,6 +32,14 @@ def test_the_slow_imports_wait_for_the_first_child(simulate, bundle):
     assert subprocess.check_output(argv, text=True).splitlines()[0] == "set()"
 
 
+def test_a_cached_scan_imports_nothing_that_starts_a_process(simulate, bundle):
+    simulate("single")
+    argv = [sys.executable, "-X", "importtime", "-m", "discover", "--lib-dir", bundle]
+    cold, cached = (subprocess.run(argv, capture_output=True, text=True).stderr for _ in range(2))
+    for module in ("discover.process.child", "elftools"):
+        assert (module in cold, module in cached) == (True, False)
+
+
 def test_only_backends_name_a_gpu_backend():
     names = {backend.name for backend in BACKENDS if backend.is_gpu}
     naming = {

@@ -28,7 +28,6 @@ _PATTERNS = {
     # The real load follows at once.
     "end": r"fitting params to free memory took",
 }
-_LINES = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
 # A quick test, since most of a verbose log's thousands of lines say nothing that we need.
 _OF_INTEREST = re.compile(r"MiB|= |\||SWA|disabled|unused|took")
 _WINDOW_PADDING = 256
@@ -83,8 +82,8 @@ class DryLog:
     def read(self, line: str) -> None:
         if self.is_complete or not _OF_INTEREST.search(line):
             return
-        for kind, pattern in _LINES.items():
-            if match := pattern.search(line):
+        for kind, pattern in _PATTERNS.items():
+            if match := re.search(pattern, line):
                 self._note(kind, match)
                 return
 

@@ -42,7 +42,7 @@ class Packer:
         self._pieces, self._tail = pieces, tail
         self._experts = pieces.expert_sums
         weights = map(add, pieces.dense_sums, pieces.adapter_sums)
-        self._others = list(map(add, weights, context_sums))
+        self._others: list[int] = list(map(add, weights, context_sums))
         self._all = list(map(add, self._others, self._experts))
 
     def size(self, step: Step) -> int:
