@@ -26,7 +26,6 @@ from discover.serving.fleet import Fleet
 from discover.serving.launch import LaunchOptions
 from discover.serving.ledger import Ledger
 from discover.serving.server import Server
-from discover.sources.lane import PATIENCE
 from discover.sources.sensors import Sensors
 from discover.telemetry.heartbeat import Heartbeat
 
@@ -87,7 +86,6 @@ class Supervisor:
         self._stack.callback(ledger.close)  # only once the servers have gone
         await self._stack.enter_async_context(tasks)
         self._stack.callback(tasks.cancel_scope.cancel)
-        tasks.start_soon(self._sensors.started, PATIENCE)  # drivers wake while a header is read
         inventory = Inventory(self._options, self._sensors, tasks)
         books = Books(ledger, inventory, self._sensors)
         self._parts = _Open(inventory, books, Fleet(books, self._planner, tasks))

@@ -98,7 +98,7 @@ def cuda_card(cuda: CDLL, device: int) -> dict[str, object]:
         "pci_id": (ask_text(cuda.cuDeviceGetPCIBusId, device) or "").lower() or None,
         "total_bytes": ask_number(cuda.cuDeviceTotalMem_v2, device),
         "integrated": None if integrated is None else bool(integrated),
-        "compute_capability": f"{major}.{minor}" if major else None,
+        "compute_capability": f"{major}.{minor}" if major and minor is not None else None,
     }
 
 

@@ -99,6 +99,7 @@ DRAFT_GPU_LAYERS = _option(
     "--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft", "_N_GPU_LAYERS_DRAFT"
 )
 DRAFT_CTX_SIZE = _option("-cd --ctx-size-draft", "_CTX_SIZE_DRAFT")
+DRAFT_OVERRIDE_TENSOR = _option("--spec-draft-override-tensor -otd --override-tensor-draft")
 FOR_THE_DRAFT = {
     DRAFT_GPU_LAYERS: GPU_LAYERS,
     DRAFT_CTX_SIZE: CTX_SIZE,
@@ -110,7 +111,7 @@ FOR_THE_DRAFT = {
         "--spec-draft-type-v -ctvd --cache-type-v-draft",
         "_SPEC_DRAFT_CACHE_TYPE_V _CACHE_TYPE_V_DRAFT",
     ): V_TYPE,
-    _option("--spec-draft-override-tensor -otd --override-tensor-draft"): OVERRIDE_TENSOR,
+    DRAFT_OVERRIDE_TENSOR: OVERRIDE_TENSOR,
     _switch(
         "--spec-draft-cpu-moe -cmoed --cpu-moe-draft", "_SPEC_DRAFT_CPU_MOE _CPU_MOE_DRAFT"
     ): CPU_MOE,

@@ -103,6 +103,8 @@ class Costs:
 
     def host_context(self, start: int, ctx_size: int) -> int:
         """If the cards' pieces begin at `start`."""
+        if self.weights_only:
+            return 0
         sums = self._context_sums(ctx_size)
         return sums[-1 if self._request.placement.context_on_host else start]
 

@@ -75,10 +75,12 @@ def _fallen_companion(fit: Fit, load: LoadLog) -> str:
     args = ServerArgs.parse(fit.launch.argv, fit.launch.env)
     if load.projector_is_on_cpu and args.has(flags.PROJECTOR_DEVICE):
         return "the projector"
-    is_kept_off = args.value(flags.DRAFT_GPU_LAYERS) == "0"
-    if load.draft_is_on_cpu and args.value(flags.DRAFT_DEVICE) != "none" and not is_kept_off:
-        return "the draft model"
-    return ""
+    is_kept_off = (
+        args.value(flags.DRAFT_DEVICE) == "none"
+        or args.value(flags.DRAFT_GPU_LAYERS) == "0"
+        or args.has(flags.DRAFT_OVERRIDE_TENSOR)
+    )
+    return "the draft model" if load.draft_is_on_cpu and not is_kept_off else ""
 
 
 def audit(fit: Fit, share: Share, load: LoadLog, after: Report) -> Audit:
