@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from discover.interpret.explain import steps as steps
     from discover.recordings import documents as documents
     from discover.records import holder as holder
+    from discover.serving import launch as launch
 
 _MODULES = {
     # Not needed before the first child has started.
@@ -33,9 +34,10 @@ _MODULES = {
     "children": "discover.gather.children",
     "libraries": "discover.gather.libraries",
     "unified": "discover.gather.unified",
-    # Needed only for a recording's file, and only once there is a claim.
+    # Needed only for a recording's file, for a claim, and for a server.
     "documents": "discover.recordings.documents",
     "filelock": "filelock",
+    "launch": "discover.serving.launch",
 }
 
 # Read once, by `records.base`. A command turns it off before it imports any record.

@@ -23,8 +23,8 @@ from discover.records.values import check_seconds
 from discover.serving.books import Books
 from discover.serving.claims import Claim, reserve
 from discover.serving.fleet import Fleet
-from discover.serving.launch import LaunchOptions
 from discover.serving.ledger import Ledger
+from discover.serving.options import LaunchOptions
 from discover.serving.server import Server
 from discover.sources.sensors import Sensors
 from discover.telemetry.heartbeat import Heartbeat

@@ -39,7 +39,7 @@ def serve(args: Namespace) -> int:
             raise LaunchError(f"{server.failure.message} {server.failure.fix}")
         return 0
 
-    _deferred.NEEDED_AFTERWARDS.append("filelock")
+    _deferred.NEEDED_AFTERWARDS.append("discover.serving.launch")
     if not args.verbose:
         start_logging("INFO")
     return run(command, endless=True)

@@ -8,12 +8,12 @@ import errno
 import os
 import socket
 import stat
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import psutil
-
+from discover import _deferred
 from discover.planning import arguments as flags
 from discover.planning.arguments import ServerArgs
 from discover.records.errors import InputError
@@ -78,6 +78,7 @@ class Address:
 
     def is_held_by(self, pid: int) -> bool:
         """Whether that process, or one that it started, listens here. True if we cannot tell."""
+        psutil = _deferred.psutil
         try:
             process = psutil.Process(pid)
             family = [process, *process.children(recursive=True)]
@@ -128,7 +129,9 @@ def _try_port(host: str, port: int) -> Endpoint:
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             trial.bind((host, port))  # without listening, which would take a rival's requests
             endpoint = trial.getsockname()[0], port
-        if not psutil.LINUX or any(_overlap(endpoint, other) for other in _listeners(*endpoint)):
+        if sys.platform != "linux" or any(
+            _overlap(endpoint, other) for other in _listeners(*endpoint)
+        ):
             raise
         return endpoint
 
@@ -151,6 +154,7 @@ def _is_dead_socket(path: str) -> bool:
 
 def _listeners(host: str, port: int) -> list[Endpoint]:
     """Those on that port, at any address of the same family as `host`."""
+    psutil = _deferred.psutil
     with suppress(psutil.Error, OSError):  # macOS shows sockets only to root
         return [
             (each.laddr.ip, port)

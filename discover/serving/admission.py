@@ -1,10 +1,12 @@
 """Turns a request into a plan, and a plan into a claim: now, after evictions, or after a wait."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 
@@ -22,7 +24,9 @@ from discover.serving.books import Books
 from discover.serving.claims import hold_for_dry_run, refusal_of
 from discover.serving.entries import Sizes
 from discover.serving.eviction import choose_victims
-from discover.serving.launch import Launch
+
+if TYPE_CHECKING:
+    from discover.serving.launch import Launch
 
 _SETTLE_SECONDS = 10  # for dry runs and stopping servers to give their memory back
 _POLL_SECONDS = 0.02

@@ -1,10 +1,14 @@
 """A Supervisor's servers: the steps of a start, in order, and the list of those that run."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
 
+from discover import _deferred
 from discover._log import log
 from discover._tasks import in_thread
 from discover.interpret.launch import select_devices
@@ -18,9 +22,12 @@ from discover.serving.booking import Booking
 from discover.serving.books import Books
 from discover.serving.claims import Claim, Loan
 from discover.serving.command import server_command
-from discover.serving.launch import Launch, LaunchOptions
+from discover.serving.options import LaunchOptions
 from discover.serving.server import Server
 from discover.telemetry.heartbeat import Heartbeat
+
+if TYPE_CHECKING:
+    from discover.serving.launch import Launch
 
 _BEAT_SECONDS = 60
 
@@ -62,7 +69,7 @@ class Fleet:
             address.remove_dead_sockets()
             log("INFO", fit.message)
             self._books.ledger.check_open()
-            launch = Launch(self._books, booking, fit, report, address, options)
+            launch = _deferred.launch.Launch(self._books, booking, fit, report, address, options)
             self._tasks.start_soon(launch.run, command)
             after, audits = await launch.become_ready()
         except BaseException:

@@ -6,9 +6,8 @@ stop it.
 
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import anyio
 
@@ -28,20 +27,13 @@ from discover.serving.books import Books
 from discover.serving.confirm import audit, confirm_placement, held_after, shares_of
 from discover.serving.health import is_healthy
 from discover.serving.loading import Loading
+from discover.serving.options import LaunchOptions
 from discover.serving.output import Output
 
 _POLL_SECONDS = 0.05
 _LOG_LAG_SECONDS = 0.5  # the server's log is written by a thread that may fall behind
 _AUDIT_SECONDS = 1.5  # a scan, or another program, may have a context on the card for a moment
 _KILLED = -getattr(signal, "SIGKILL", signal.SIGTERM)
-
-
-@dataclass(frozen=True)
-class LaunchOptions:
-    load_timeout: float
-    progress: Callable[[int], object]
-    echo_log: bool
-    model_bytes: int
 
 
 class Launch:

@@ -1,8 +1,14 @@
 """What a caller holds of a running llama-server."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from discover.records.audit import Audit
 from discover.records.report import Device, Problem
-from discover.serving.launch import Launch
+
+if TYPE_CHECKING:
+    from discover.serving.launch import Launch
 
 
 class Server:

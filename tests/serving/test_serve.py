@@ -182,8 +182,9 @@ async def test_what_was_planned_for_the_cpu_may_go_there(llvmpipe, llama_model):
         part = await gpus.start(llama_model, args=[*NO_KERNELS, "-ngl", "2"])
         assert 0 < part.audits[0].weight_bytes < 5 * MIB
         for off in (["-ngld", "0"], ["-devd", "none"], ["-otd", ".*=CPU"]):
-            drafted = await gpus.start(llama_model, args=[*NO_KERNELS, "-md", llama_model, *off])
-            assert 10 * MIB < drafted.audits[0].weight_bytes < 11 * MIB
+            args = [*NO_KERNELS, "-md", llama_model, *off]
+            async with gpus.serve(llama_model, args=args) as drafted:
+                assert 10 * MIB < drafted.audits[0].weight_bytes < 11 * MIB
 
 
 @pytest.mark.asyncio
