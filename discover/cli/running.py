@@ -18,6 +18,8 @@ def run(command: Callable[[], Awaitable[int]], endless: bool = False) -> int:
     async def until_signalled() -> int:
         status = 0
         if sys.platform == "win32":  # Ctrl-C arrives as KeyboardInterrupt
+            # A socket that is busy will wake the loop anyway, so Python need not complain of it.
+            signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
             return await command()
 
         async def listen() -> None:
