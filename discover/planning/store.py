@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from discover import __version__
 from discover._log import log
 from discover.planning.layout import Layout
 from discover.planning.measurement import Buffers, Cache, Measurement, Usage
@@ -28,8 +29,8 @@ def build_folders(report: Report) -> tuple[str, ...]:
 
 
 def build_digest(report: Report) -> str:
-    """Changes when the server, one of its libraries or one of its settings files does."""
-    return digest(report.command, list(_stamps(report)))
+    """Changes with our release, the server, its libraries or its settings. Every key holds it."""
+    return digest(__version__, report.command, list(_stamps(report)))
 
 
 def _stamps(report: Report) -> Iterator[object]:

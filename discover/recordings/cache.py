@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from discover import __version__
 from discover._log import log
 from discover.gather.locate import names_in
 from discover.gather.options import ScanOptions
@@ -39,7 +40,9 @@ class CacheEntry:
         self._path = folder / f"{question}.scan"
         folders = [*_folders(found), *loader_folders(options.platform, environment)]
         # Taken before the scan, so that a change during it makes the entry miss.
-        self._software = digest(FORMAT_VERSION, boot_id(root), list(_stamps(found.server, folders)))
+        self._software = digest(
+            __version__, FORMAT_VERSION, boot_id(root), list(_stamps(found.server, folders))
+        )
         self._stored = read_own(self._path)
 
     @property

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import platformdirs
 
-from discover import __version__
-
 
 def write_atomically(path: Path, content: bytes) -> None:
     if path.exists() and not path.is_file():  # renaming would replace /dev/stdout or a pipe
@@ -45,5 +43,4 @@ def read_own(path: Path) -> bytes:
 
 
 def digest(*parts: object) -> str:
-    """It changes with each release, so no cache needs a migration."""
-    return hashlib.sha256(ascii((__version__, parts)).encode()).hexdigest()[:32]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
