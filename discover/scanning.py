@@ -69,7 +69,7 @@ class Scan:
 
     async def report(self, fresh: bool = False) -> Report:
         """With `fresh`, the cache is written but not read."""
-        found, entry = await self._locate()
+        found, entry = await self._locate(self._options.cache)
         report = None
         if entry and entry.exists and not fresh:
             report = await self._from_cache(entry)
@@ -82,17 +82,17 @@ class Scan:
         return await with_holders(report, self._sensors)
 
     async def record(self) -> Recording:
-        found, _ = await self._locate()
+        found, _ = await self._locate(use_cache=False)
         return await self._gather(found)
 
-    async def _locate(self) -> tuple[Installation, CacheEntry | None]:
+    async def _locate(self, use_cache: bool) -> tuple[Installation, CacheEntry | None]:
         options, environment = self._options, self._environment
         given = filter(None, (options.llama_server, *options.lib_dirs))
         places = ", ".join(given) or "the folders on PATH"
         impostors: list[str] = []
         while True:
             found = await self._read(places, locate, options, environment, impostors)
-            entry = await self._cache_entry(found)
+            entry = await self._cache_entry(found) if use_cache else None
             is_known = not found.subcommand or (entry and entry.exists)
             if is_known or await self._is_llama_cpp(found):
                 return found, entry
@@ -103,7 +103,7 @@ class Scan:
         return await _deferred.unified.is_llama_cpp(*question)
 
     async def _cache_entry(self, found: Installation) -> CacheEntry | None:
-        if not self._options.cache or not (folder := cache_folder()):
+        if not (folder := cache_folder()):
             return None
         question = found, self._options, self._environment, self._sensors.root
         return await self._try_cache(CacheEntry, folder, *question)
