@@ -44,7 +44,8 @@ def _run(argv: Sequence[str]) -> int:
     args = parse(argv)
     if args.verbose:
         start_logging("DEBUG" if args.verbose == 1 else "TRACE")
-    _deferred.records_are_validated = args.command == "cluster"  # its come from other machines
+    # Only `cluster` reads records that another machine wrote.
+    _deferred.records_are_validated = args.command == "cluster"
     name = "scans" if args.command in _SCANNING else args.command
     try:
         module = import_module(f"discover.cli.{name}")

@@ -41,8 +41,8 @@ class Packer:
         """`tail` is the first of the pieces that have to be on the last card."""
         self._pieces, self._tail = pieces, tail
         self._experts = pieces.expert_sums
-        weights = map(add, pieces.dense_sums, pieces.adapter_sums)
-        self._others: list[int] = list(map(add, weights, context_sums))
+        parts = zip(pieces.dense_sums, pieces.adapter_sums, context_sums, strict=True)
+        self._others = [dense + adapters + context for dense, adapters, context in parts]
         self._all = list(map(add, self._others, self._experts))
 
     def size(self, step: Step) -> int:

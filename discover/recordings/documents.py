@@ -1,8 +1,6 @@
 """Recordings as JSON files."""
 
 import json
-from functools import cache
-from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -10,13 +8,8 @@ from discover.recordings.migrate import migrated
 from discover.records.errors import InputError
 from discover.records.recording import FORMAT_VERSION, Recording
 
-T = TypeVar("T")
 MAX_RUNS, MAX_CARDS = 64, 1024
-
-
-@cache
-def validator(kind: type[T]) -> TypeAdapter[T]:
-    return TypeAdapter(kind)
+RECORDING = TypeAdapter(Recording)
 
 
 def parse_recording(text: str) -> Recording:
@@ -37,7 +30,7 @@ def parse_recording(text: str) -> Recording:
         raise InputError(f"is a damaged recording: {version!r:.40} is not a format version")
     try:
         current = text if version == FORMAT_VERSION else json.dumps(migrated(document))
-        recording: Recording = validator(Recording).validate_json(current)
+        recording = RECORDING.validate_json(current)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "JSON"

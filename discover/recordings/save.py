@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from discover.interpret.variables import loader_folders
-from discover.recordings.documents import validator
+from discover.recordings.documents import RECORDING
 from discover.recordings.files import write_atomically
 from discover.recordings.redact import Redactor
 from discover.records.errors import InputError
@@ -18,7 +18,7 @@ from discover.records.recording import Recording
 
 
 def to_document(recording: Recording) -> Any:
-    return validator(Recording).dump_python(recording, mode="json")
+    return RECORDING.dump_python(recording, mode="json")
 
 
 def save_recording(recording: Recording, path: Path, environment: Mapping[str, str]) -> None:
